@@ -1,5 +1,6 @@
 """The format of every saved object: one safetensors file with JSON metadata."""
 
+import functools
 import hashlib
 import json
 import os
@@ -26,13 +27,13 @@ class Contents:
     """The file that was read, for messages."""
 
 
-def write(path: str | os.PathLike[str], contents: Contents) -> None:
+def write(path: str | os.PathLike[str], contents: Contents, *, private: bool = False) -> None:
     # The safetensors writer scrambles arrays that are not in C order.
     tensors = {name: np.ascontiguousarray(array) for name, array in contents.tensors.items()}
     metadata = {name: json.dumps(part, allow_nan=False) for name, part in contents.sections.items()}
     metadata |= {"format_version": str(FORMAT_VERSION), "kind": contents.kind}
     metadata["sha256"] = _digest(tensors, metadata)
-    write_atomically(path, safetensors.numpy.save(tensors, metadata))
+    write_atomically(path, safetensors.numpy.save(tensors, metadata), private=private)
 
 
 def read(path: str | os.PathLike[str]) -> Contents:
@@ -53,12 +54,16 @@ def read(path: str | os.PathLike[str]) -> Contents:
     return Contents(kind, tensors, sections, origin=str(path))
 
 
-def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
-    """Write to a temporary file, sync it, and rename it: `path` is old or new, never partial."""
+def write_atomically(path: str | os.PathLike[str], data: bytes, *, private: bool = False) -> None:
+    """Write to a temporary file, sync it, and rename it: `path` is old or new, never partial.
+
+    A file that exists keeps its permissions. A new `private` one is for its owner alone.
+    """
     target = Path(path).resolve()
-    temporary = target.with_name(f".refimpl-{secrets.token_hex(8)}.tmp")
+    temporary = target.with_name(f"{_temporary_prefix(target)}{secrets.token_hex(8)}.tmp")
+    opener = functools.partial(os.open, mode=0o600 if private else 0o666)
     try:
-        with open(temporary, "xb") as file:
+        with open(temporary, "xb", opener=opener) as file:
             if target.is_file():
                 temporary.chmod(target.stat().st_mode)
             file.write(data)
@@ -70,12 +75,28 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     finally:
         if temporary.exists():
             temporary.unlink()
-    if os.name == "posix":  # the rename itself must reach the disk
-        folder = os.open(target.parent, os.O_RDONLY)
+    sync_folder(target.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """A rename or a new entry must itself reach the disk."""
+    if os.name == "posix":
+        folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def leftovers(path: str | os.PathLike[str]) -> list[Path]:
+    """The temporary files of writes to `path` that were killed."""
+    target = Path(path).resolve()
+    return list(target.parent.glob(f"{_temporary_prefix(target)}*.tmp"))
+
+
+def _temporary_prefix(target: Path) -> str:
+    # A hash, since the name itself may already be as long as the file system allows.
+    return f".refimpl-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:12]}-"
 
 
 def _check_version(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:

@@ -53,6 +53,10 @@ def key_on_stream(seed: int | None, stream: int) -> NoiseKey:
     return key
 
 
+def secret_bytes(count: int, key: NoiseKey) -> bytes:
+    return key._next_generator().bytes(count)
+
+
 def noisy(x: Array, s: float, key: NoiseKey) -> Array:
     """Add independent N(0, s²) noise to every entry of `x`; `s=0` returns `x`.
 

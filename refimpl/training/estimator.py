@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
-from sklearn.base import BaseEstimator
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from refimpl import checks, container
 from refimpl.accounting import Budget, calibrate_mu, gaussian_epsilon
@@ -15,7 +14,7 @@ from refimpl.dispatch import backend_of, choose_backend, give_back, load_backend
 from refimpl.mechanisms.noise import key_on_stream, require_eager
 from refimpl.training import inputs, record
 from refimpl.training.accountant import Accountant
-from refimpl.training.head import UnitRowClassifier, result_dtype
+from refimpl.training.head import LinearClassifier, result_dtype
 from refimpl.training.pipeline import METHODS, train
 from refimpl.training.report import PrivacyReport
 from refimpl.training.rows import Rows
@@ -25,7 +24,7 @@ class PrivacyLeakWarning(UserWarning):
     """Something was read from the private rows that the guarantee does not cover."""
 
 
-class PrivateClassifier(UnitRowClassifier):
+class PrivateClassifier(LinearClassifier):
     """A linear classifier on embeddings, trained under (epsilon, delta)-differential privacy.
 
     Neighbouring data sets differ by adding or removing one row, or one group's rows. The class
@@ -62,8 +61,7 @@ class PrivateClassifier(UnitRowClassifier):
     """
 
     privacy_report_: PrivacyReport
-    _columns: dict[str, str]
-    """How the command line turned a file's columns into rows and labels, if it did."""
+    _unit_rows = True
 
     def __init__(
         self,
@@ -96,16 +94,10 @@ class PrivateClassifier(UnitRowClassifier):
         self._check_settings()
         require_eager()
         with self._accountant() as accountant:
-            x = inputs.features(X)
-            if y is None:
-                raise ValueError("fit requires y to be passed, but the target y is None")
-            y = inputs.column("y", y, x)
+            x, y, layout = self._training_data(X, y)
             classes = self._classes(y)
             labels = inputs.class_indices(y, classes)
             weights = inputs.row_weights(groups, x)
-            # Width and column names wait on a stand-in until the fit has succeeded.
-            columns = BaseEstimator()
-            validate_data(columns, X if hasattr(X, "columns") else x, skip_check_array=True)
 
             backend = choose_backend(x, self.backend)
             with backend.full_precision(), backend_of(x).full_precision():
@@ -118,10 +110,7 @@ class PrivateClassifier(UnitRowClassifier):
                 )
                 self.coef_, self.intercept_ = (give_back(a, x, result_dtype(x)) for a in head)
 
-        self.__dict__.pop("feature_names_in_", None)
-        self.__dict__.update(vars(columns))
-        self.classes_ = classes
-        self._columns = {}
+        self._adopt(classes, layout)
         self.privacy_report_ = PrivacyReport(
             epsilon=gaussian_epsilon(accountant.mu, self.delta),
             delta=float(self.delta),

@@ -1,7 +1,7 @@
-"""Prediction with a linear head on unit-norm rows, in any array type."""
+"""Prediction with a linear head in any array type."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from array_api_compat import array_namespace
@@ -18,17 +18,21 @@ from refimpl.dispatch import (
     to_host,
 )
 from refimpl.training import inputs
-from refimpl.training.rows import block_size, read_unit_rows
+from refimpl.training.rows import block_size, read_rows, read_unit_rows
 from refimpl.training.softmax import softmax
 
 
-class UnitRowClassifier(ClassifierMixin, BaseEstimator):
-    """The logits of a row x are `coef_ @ (x / ‖x‖) + intercept_`, one for each of `classes_`."""
+class LinearClassifier(ClassifierMixin, BaseEstimator):
+    """The logits of a row x are `coef_ @ x + intercept_`, one for each of `classes_`."""
 
     backend: str | None
     classes_: Array
     coef_: Array
     intercept_: Array
+    _columns: dict[str, str]
+    """How the command line turned a file's columns into rows and labels, if it did."""
+    _unit_rows: ClassVar[bool] = False
+    """Whether x is first scaled to unit norm."""
 
     def decision_function(self, X: Any) -> Array:
         """The logits; with two classes, the second's lead over the first, as in scikit-learn."""
@@ -65,9 +69,24 @@ class UnitRowClassifier(ClassifierMixin, BaseEstimator):
         """A `torch.nn.Module` from raw rows to logits, with its own copy of the weights."""
         check_is_fitted(self)
         load_backend("torch")
-        from refimpl_torch.head import UnitRowLinear
+        from refimpl_torch.head import as_module
 
-        return UnitRowLinear.from_weights(self.coef_, self.intercept_)
+        return as_module(self.coef_, self.intercept_, self._unit_rows)
+
+    def _training_data(self, X: Any, y: Any) -> tuple[Array, Array, dict[str, Any]]:
+        """Checked rows and labels, and the attributes to `_adopt` once the fit has succeeded."""
+        x = inputs.features(X)
+        if y is None:
+            raise ValueError("fit requires y to be passed, but the target y is None")
+        stand_in = BaseEstimator()
+        validate_data(stand_in, X if hasattr(X, "columns") else x, skip_check_array=True)
+        return x, inputs.column("y", y, x), vars(stand_in)
+
+    def _adopt(self, classes: Array, layout: dict[str, Any]) -> None:
+        self.__dict__.pop("feature_names_in_", None)
+        self.__dict__.update(layout)
+        self.classes_ = classes
+        self._columns = {}
 
     def _features(self, X: Any) -> Array:
         check_is_fitted(self)
@@ -87,13 +106,14 @@ class UnitRowClassifier(ClassifierMixin, BaseEstimator):
 
     def _map_logits(self, X: Array, finish: Callable[[Array], Array]) -> Array:
         backend = choose_backend(X, self.backend)
+        read = read_unit_rows if self._unit_rows else read_rows
         with backend.full_precision():
-            probe = read_unit_rows(X[:1, ...], backend)
+            probe = read(X[:1, ...], backend)
             coef, intercept = (constant(to_host(a), probe) for a in (self.coef_, self.intercept_))
             size = block_size(X.shape, len(self.classes_), backend.on_accelerator(probe))
             spans = (slice(i, min(i + size, X.shape[0])) for i in range(0, X.shape[0], size))
             return backend.xp.concat(
-                [finish(read_unit_rows(X[s, ...], backend) @ coef.mT + intercept) for s in spans]
+                [finish(read(X[s, ...], backend) @ coef.mT + intercept) for s in spans]
             )
 
 

@@ -1,5 +1,7 @@
-"""What the file of a `PrivateClassifier` holds."""
+"""What the file of a linear classifier holds, and what a `PrivateClassifier` adds."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any, TypeVar
 
@@ -7,51 +9,68 @@ import numpy as np
 
 from refimpl.container import Contents
 from refimpl.dispatch import to_host
-from refimpl.training.head import UnitRowClassifier
+from refimpl.training.head import LinearClassifier
 from refimpl.training.report import PrivacyReport, Release
 
 KIND = "PrivateClassifier"
 _SETTINGS = ("epsilon", "delta", "method", "steps")
 
-Model = TypeVar("Model", bound=UnitRowClassifier)
+Model = TypeVar("Model", bound=LinearClassifier)
 
 
 def from_model(model: Any) -> Contents:
+    contents = head_contents(model, KIND, _SETTINGS)
+    contents.sections["report"] = asdict(model.privacy_report_)
+    return contents
+
+
+def into_model(model: Model, contents: Contents) -> Model:
+    """Fill an unfitted `model`."""
+    with reading(contents, KIND):
+        report = contents.sections["report"]
+        releases = tuple(Release(**release) for release in report["releases"])
+        model.privacy_report_ = PrivacyReport(**{**report, "releases": releases})
+        fill_head(model, contents, _SETTINGS, report["classes_public"])
+    return model
+
+
+def head_contents(model: Any, kind: str, settings: tuple[str, ...]) -> Contents:
     names = getattr(model, "feature_names_in_", None)
     config = {
-        **{name: np.asarray(getattr(model, name)).item() for name in _SETTINGS},
+        **{name: np.asarray(getattr(model, name)).item() for name in settings},
         "classes": model.classes_.tolist(),
         "classes_dtype": "str" if model.classes_.dtype.kind == "U" else model.classes_.dtype.name,
         "feature_names": None if names is None else names.tolist(),
         "columns": model._columns,
     }
-    return Contents(
-        KIND,
-        tensors={"coef": to_host(model.coef_), "intercept": to_host(model.intercept_)},
-        sections={"config": config, "report": asdict(model.privacy_report_)},
+    tensors = {"coef": to_host(model.coef_), "intercept": to_host(model.intercept_)}
+    return Contents(kind, tensors, {"config": config})
+
+
+def fill_head(
+    model: LinearClassifier, contents: Contents, settings: tuple[str, ...], classes_public: bool
+) -> None:
+    config = contents.sections["config"]
+    model.set_params(
+        classes=config["classes"] if classes_public else None,
+        **{name: config[name] for name in settings},
     )
+    model.classes_ = np.array(config["classes"], dtype=config["classes_dtype"])
+    model.coef_, model.intercept_ = contents.tensors["coef"], contents.tensors["intercept"]
+    count, model.n_features_in_ = model.coef_.shape
+    if not model.classes_.shape == model.intercept_.shape == (count,):
+        raise ValueError("the weights and the class list differ in size")
+    if config["feature_names"] is not None:
+        model.feature_names_in_ = np.array(config["feature_names"], dtype=object)
+    model._columns = dict(config["columns"])
 
 
-def into_model(model: Model, contents: Contents) -> Model:
-    """Fill an unfitted `model`."""
-    if contents.kind != KIND:
-        raise ValueError(f"{contents.origin} holds a {contents.kind!r}, not a {KIND}")
+@contextmanager
+def reading(contents: Contents, kind: str) -> Iterator[None]:
+    """Report a missing or malformed part as a fault of the file."""
+    if contents.kind != kind:
+        raise ValueError(f"{contents.origin} holds a {contents.kind!r}, not a {kind}")
     try:
-        config, report = contents.sections["config"], contents.sections["report"]
-        releases = tuple(Release(**release) for release in report["releases"])
-        model.privacy_report_ = PrivacyReport(**{**report, "releases": releases})
-        model.set_params(
-            classes=config["classes"] if report["classes_public"] else None,
-            **{name: config[name] for name in _SETTINGS},
-        )
-        model.classes_ = np.array(config["classes"], dtype=config["classes_dtype"])
-        model.coef_, model.intercept_ = contents.tensors["coef"], contents.tensors["intercept"]
-        count, model.n_features_in_ = model.coef_.shape
-        if not model.classes_.shape == model.intercept_.shape == (count,):
-            raise ValueError("the weights and the class list differ in size")
-        if config["feature_names"] is not None:
-            model.feature_names_in_ = np.array(config["feature_names"], dtype=object)
-        model._columns = dict(config["columns"])
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{contents.origin} is not a valid {KIND} file ({error!r})") from error
-    return model
+        yield
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise ValueError(f"{contents.origin} is not a valid {kind} file ({error!r})") from error

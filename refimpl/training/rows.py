@@ -87,10 +87,13 @@ class Rows:
         return read_unit_rows(self._x[span, ...], self._backend)
 
 
+def read_rows(x: Array, backend: Backend) -> Array:
+    """A caller's rows on `backend`, in the working dtype."""
+    return hand_over(backend_of(x).xp.astype(x, working_dtype(x), copy=False), backend)
+
+
 def read_unit_rows(x: Array, backend: Backend) -> Array:
-    """A caller's rows on `backend`, in the working dtype, at unit norm."""
-    x = backend_of(x).xp.astype(x, working_dtype(x), copy=False)
-    return unit_rows(hand_over(x, backend))
+    return unit_rows(read_rows(x, backend))
 
 
 def block_size(shape: tuple[int, int], num_classes: int, accelerated: bool) -> int:
