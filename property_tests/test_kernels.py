@@ -18,17 +18,28 @@ def arguments(rows, width, classes, seed):
     # Well conditioned, and positive definite or not.
     signs = rng.choice([1, rng.choice([-1, 1])], (classes, 1, 1))
     symmetric = (square @ square.mT / width + 2 * np.eye(width)) * signs
+    p, rates = rng.dirichlet(np.ones(classes), rows).T, rng.normal(size=(classes, rows))
+    rank = min(width, 3)
+    directions, leakage = rng.normal(size=(2, classes, rank, width)) / width
+    inverse = rng.normal(size=(classes * rank, classes * rank))
     return {
         "centred_unit_rows": (x, centre, 0.1),
         "clamp_eigenvalues": (square,),
+        "class_coupling": (x, p, directions),
+        "class_curvature_products": (x, p, directions),
         "class_grams": (*block, 1, classes - 1),
         "clipped_distance_sum": (*block, centre, 0.7),
         "clipped_gradient_sum": (*block, w, 0.7),
         "clipped_offset_sum": (*block, centre, 0.7),
         "gram": block,
         "logistic_hessians": (*block, w[1:], 1, 0.3),
+        "newton_step": (symmetric[0], w, 0.5),
         "overconfidence": (*block, w, rng.normal(size=classes), np.array([0.5, 2])),
+        "precondition": (w, directions, inverse, leakage, square[0], abs(w), 0.5),
         "shrink_rows": (x, 0.7, 0.69),
+        "softmax_change": (p, rates, 0.3),
+        "softmax_curvature": (p, rates),
+        "softmax_probabilities": (30 * rates,),
         "solve_ridge": (symmetric, w, 0.5),
         "unit_rows": (x,),
     }

@@ -6,6 +6,7 @@ from refimpl.accounting import Budget, BudgetExceededError
 from refimpl.dispatch import show_backends, use_backend
 from refimpl.io import load
 from refimpl.mechanisms import NoiseKey, Sanitizer, clip, clip_rows, noisy, project_psd
+from refimpl.removal import Certificate, ConvergenceError, RemovableClassifier, VerificationError
 from refimpl.training import PrivacyLeakWarning, PrivateClassifier
 
 __version__ = _version("refimpl")
@@ -13,10 +14,14 @@ __version__ = _version("refimpl")
 __all__ = [
     "Budget",
     "BudgetExceededError",
+    "Certificate",
+    "ConvergenceError",
     "NoiseKey",
     "PrivacyLeakWarning",
     "PrivateClassifier",
+    "RemovableClassifier",
     "Sanitizer",
+    "VerificationError",
     "clip",
     "clip_rows",
     "load",

@@ -6,7 +6,7 @@ import pytest
 from array_api_compat import device
 
 import refimpl
-from refimpl import PrivateClassifier
+from refimpl import PrivateClassifier, RemovableClassifier
 from refimpl.dispatch import BACKEND_NAMES, KERNELS, choose_backend, load_backend
 
 
@@ -67,6 +67,8 @@ def test_fits_run_every_tuned_training_kernel(name, blobs, monkeypatch):
         monkeypatch.setitem(tuned, key, lambda *a, k=key, f=body: called.add(k) or f(*a))
     for settings in ({}, {"method": "newton"}, {"method": "least_squares"}):
         PrivateClassifier(classes=range(3), backend=name, **settings).fit(*blobs())
+    RemovableClassifier(backend=name).fit(*blobs())
+    RemovableClassifier("squared", backend=name).fit(*blobs())
     assert called == set(tuned) - {"shrink_rows"}
     assert set(tuned) <= set(KERNELS)
 

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
 from refimpl.dispatch import KERNELS as REFERENCE
+from refimpl.removal.squared import with_ridge
 from refimpl.training.newton import curvatures
 
 KERNELS: dict[str, Callable[..., Any]] = {}
@@ -33,11 +34,17 @@ def tuned(body: Callable[..., Array], static: tuple[str, ...] = ()) -> Callable[
 # XLA fuses these well as they are written.
 for _name in (
     "centred_unit_rows",
+    "class_coupling",
+    "class_curvature_products",
     "clipped_distance_sum",
     "clipped_gradient_sum",
     "clipped_offset_sum",
     "overconfidence",
+    "precondition",
     "shrink_rows",
+    "softmax_change",
+    "softmax_curvature",
+    "softmax_probabilities",
     "unit_rows",
 ):
     tuned(REFERENCE[_name])
@@ -104,5 +111,17 @@ def solve_ridge(matrices: Array, vectors: Array, ridge: float) -> Array:
         jnp.isfinite(solved).all(),
         lambda: solved,
         lambda: REFERENCE["solve_ridge"](matrices, vectors, ridge),
+    )
+    return checked
+
+
+@tuned
+def newton_step(gram: Array, gradient: Array, l2_reg: float) -> Array:
+    factor = lax.linalg.cholesky(with_ridge(gram, l2_reg), symmetrize_input=False)
+    solved = cho_solve((factor, True), gradient.T).T
+    checked: Array = lax.cond(
+        jnp.isfinite(solved).all(),
+        lambda: solved,
+        lambda: REFERENCE["newton_step"](gram, gradient, l2_reg),
     )
     return checked

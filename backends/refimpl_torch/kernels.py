@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from refimpl.mechanisms.clipping import safely_below
+from refimpl.removal.squared import with_ridge
 from refimpl.training.newton import curvatures
 
 KERNELS: dict[str, Callable[..., Any]] = {}
@@ -93,3 +94,35 @@ def class_grams(x: Tensor, labels: Tensor, weights: Tensor, first: int, count: i
         own = x[members]
         torch.mm((own * weights[members, None]).mT, own, out=grams[k])
     return grams
+
+
+@tuned
+def softmax_change(p: Tensor, rates: Tensor, step: float) -> Tensor:
+    growth = p * rates
+    torch.add(growth.sum(0).mul_(-step), rates, alpha=step, out=growth).expm1_().mul_(p)
+    total = growth.sum(0)
+    return growth.addcmul_(p, total, value=-1).div_(total.add_(1))
+
+
+@tuned
+def class_coupling(x: Tensor, p: Tensor, directions: Tensor) -> Tensor:
+    """By panels of the upper triangle alone."""
+    weighted = (directions.flatten(0, 1) @ x.mT).view(*directions.shape[:2], -1)
+    weighted = weighted.mul_(p[:, None]).flatten(0, 1)
+    coupling = x.new_empty(len(weighted), len(weighted))
+    for start in range(0, len(weighted), _PANEL_ROWS):
+        stop = start + _PANEL_ROWS
+        panel = weighted[start:stop] @ weighted[start:].mT
+        coupling[start:, start:stop] = panel.mT
+        coupling[start:stop, start:] = panel
+    return coupling
+
+
+@tuned
+def newton_step(gram: Tensor, gradient: Tensor, l2_reg: float) -> Tensor:
+    matrix = with_ridge(gram, l2_reg)
+    factor, failed = torch.linalg.cholesky_ex(matrix)
+    solved: Tensor = (
+        torch.linalg.solve(matrix, gradient.mT) if failed else gradient.mT.cholesky_solve(factor)
+    )
+    return solved.mT

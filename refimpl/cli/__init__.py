@@ -6,14 +6,17 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from refimpl import __version__
-from refimpl.cli import demo, evaluate, inspect, predict, train
+from refimpl import ConvergenceError, __version__
+from refimpl.cli import demo, evaluate, export, forget, inspect, predict, train, verify
 
 _COMMANDS = {
     "train": train,
     "predict": predict,
     "evaluate": evaluate,
     "inspect": inspect,
+    "forget": forget,
+    "verify": verify,
+    "export": export,
     "demo": demo,
 }
 
@@ -21,7 +24,8 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 on success, 1 on bad input, 2 on bad usage."""
     parser = argparse.ArgumentParser(
-        prog="refimpl", description="Train classifiers on embeddings under differential privacy."
+        prog="refimpl",
+        description="Train classifiers on embeddings that are private, or that can forget.",
     )
     parser.add_argument("--version", action="version", version=f"refimpl {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -39,13 +43,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             _COMMANDS[args.command].run(args)
         sys.stdout.flush()
+    except argparse.ArgumentError as error:
+        commands.choices[args.command].error(str(error))
     except BrokenPipeError:  # a reader such as `head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:
         _say("interrupted")
         return 130
-    except (OSError, ValueError, TypeError, ImportError, MemoryError) as error:
+    except (OSError, ValueError, TypeError, ImportError, MemoryError, ConvergenceError) as error:
         if isinstance(error, OSError) and error.filename:
             _say(f"error: {error.filename}: {error.strerror}")
         else:

@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> None:
         args.epsilon,
         args.delta,
         classes=range(10),
-        method=args.method,
+        method=args.method or "auto",
         random_state=args.seed,
         backend=args.backend,
     ).fit(x_train, y_train)

@@ -1,11 +1,15 @@
-"""Show a model's guarantee, and the releases behind it."""
+"""Show a model's guarantee, and the releases or the ledger behind it."""
 
 import argparse
 from dataclasses import asdict
+from typing import Any
 
 import refimpl
 from refimpl.cli import options, output
 from refimpl.container import FORMAT_VERSION
+from refimpl.io.data import listing
+from refimpl.removal import RemovableClassifier
+from refimpl.removal.certificate import weights_hash
 from refimpl.training import Release
 
 
@@ -15,7 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     model = refimpl.load(args.model)
-    releases = model.privacy_report_.releases
     facts = {
         "kind": type(model).__name__,
         "format_version": FORMAT_VERSION,
@@ -24,6 +27,36 @@ def run(args: argparse.Namespace) -> None:
         **model._columns,
         "classes": model.classes_.tolist(),
     }
+    if isinstance(model, RemovableClassifier):
+        _show_ledger(args, facts, model)
+    else:
+        _show_releases(args, facts, model.privacy_report_.releases)
+
+
+def _show_ledger(
+    args: argparse.Namespace, facts: dict[str, Any], model: RemovableClassifier
+) -> None:
+    ledger = getattr(model, "ledger_", ())
+    facts |= {
+        "scope": model._terms.scope,
+        "holds_rows": bool(ledger),
+        "weights_sha256": weights_hash(facts["classes"], (model.coef_, model.intercept_)),
+        "certificate_sha256": model._certificate_sha256,
+    }
+    if args.json:
+        output.show(args, {**facts, "ledger": [asdict(certificate) for certificate in ledger]})
+        return
+    output.show(args, facts)
+    if ledger:
+        print(f"\n{'certificate':13}{'sha256':14}{'seeded':8}forgot")
+    for number, entry in enumerate(ledger):
+        forgot = listing([str(name) for name in entry.ids]) or "nothing: the fit"
+        print(f"{number:<13}{entry.sha256[:12]:14}{'yes' if entry.seeded else 'no':8}{forgot}")
+
+
+def _show_releases(
+    args: argparse.Namespace, facts: dict[str, Any], releases: tuple[Release, ...]
+) -> None:
     if args.json:
         output.show(args, {**facts, "releases": [asdict(release) for release in releases]})
         return

@@ -18,15 +18,18 @@ def add_training(parser: argparse.ArgumentParser, default_epsilon: float | None)
         "--epsilon",
         type=float,
         default=default_epsilon,
-        required=default_epsilon is None,
         help="the privacy budget; smaller is more private",
     )
     parser.add_argument("--delta", type=float, default=1e-5, help="default: %(default)s")
-    parser.add_argument("--method", choices=METHODS, default="auto", help="default: %(default)s")
+    parser.add_argument("--method", choices=METHODS, help="default: auto")
+    add_seed(parser)
+    add_backend(parser)
+
+
+def add_seed(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seed", type=int, help="repeat a run; whoever knows the seed can subtract the noise"
     )
-    add_backend(parser)
 
 
 def add_data(parser: argparse.ArgumentParser) -> None:
@@ -49,4 +52,10 @@ def add_label(parser: argparse.ArgumentParser) -> None:
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="a file from `refimpl train`")
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a model file or a store")
+
+
+def add_store(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "store", type=Path, metavar="STORE", help="a folder from `refimpl train --removable`"
+    )

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from refimpl import PrivateClassifier
+from refimpl import PrivateClassifier, RemovableClassifier
 
 
 def show(args: argparse.Namespace, facts: dict[str, Any]) -> None:
@@ -19,7 +19,11 @@ def show(args: argparse.Namespace, facts: dict[str, Any]) -> None:
         print(f"{name.replace('_', ' '):{width}}  {_plain(value)}")
 
 
-def guarantee(model: PrivateClassifier) -> dict[str, Any]:
+def guarantee(model: PrivateClassifier | RemovableClassifier) -> dict[str, Any]:
+    if isinstance(model, RemovableClassifier):
+        terms = {name: value for name, value in vars(model._terms).items() if name != "scope"}
+        # Its ε must not be taken for differential privacy of the retained rows.
+        return {"guarantee": "removal only", **terms}
     report = model.privacy_report_
     return {
         "method": report.method,
@@ -44,11 +48,15 @@ def check_writable(output: Path, *inputs: Path) -> None:
         raise ValueError(f"cannot write {output}: its folder is missing or read-only")
     if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
         raise ValueError(f"cannot write {output}: it is one of the inputs")
+    if any(path.is_dir() and folder.samefile(path) for path in inputs):
+        raise ValueError(f"cannot write {output}: it would be inside the store")
 
 
 def _plain(value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    if isinstance(value, list):
+    if value is None:
+        return "none"
+    if isinstance(value, list | tuple):
         return ", ".join(map(str, value))
     return f"{value:.6g}" if isinstance(value, float) else str(value)

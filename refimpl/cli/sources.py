@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from refimpl import PrivateClassifier
 from refimpl.cli.output import wants_progress
 from refimpl.dispatch import Array
 from refimpl.io.data import Data, Request, listing
 from refimpl.io.readers import is_npz, read_data
 from refimpl.io.text import DEFAULT_EMBEDDER, embed
+from refimpl.training.head import LinearClassifier
 
 
 def rows_of(data: Data, embedder: str) -> Array:
@@ -39,7 +39,7 @@ def labels_among(classes: Array, data: Data, path: Path) -> Array:
 
 
 def read_for_model(
-    model: PrivateClassifier, args: argparse.Namespace, label: str | None
+    model: LinearClassifier, args: argparse.Namespace, label: str | None
 ) -> tuple[Array, Array | None]:
     """Read a file the way the model's training file was read, unless flags say otherwise."""
     columns = model._columns
@@ -49,7 +49,9 @@ def read_for_model(
         text=args.text or (None if is_npz(args.data) else columns.get("text")),
         features=None if names is None else tuple(names),
         ignore=tuple(args.ignore),
-        ignore_if_present=tuple(columns[role] for role in ("label", "group") if role in columns),
+        ignore_if_present=tuple(
+            columns[role] for role in ("label", "group", "id") if role in columns
+        ),
     )
     data = read_data(args.data, request)
     labels = None if label is None else labels_among(model.classes_, data, args.data)

@@ -12,6 +12,7 @@ class Request:
     label: str | None = None
     text: str | None = None
     group: str | None = None
+    """Says whose row it is: a private fit's groups, or a store's ids."""
     features: tuple[str, ...] | None = None
     """By default, every column that has no other role and is not ignored."""
     ignore: tuple[str, ...] = ()

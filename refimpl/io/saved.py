@@ -1,13 +1,22 @@
 """Opening a saved object of any kind."""
 
 import os
+from typing import Any
 
+from refimpl import container
+from refimpl.io.store import model_file
+from refimpl.removal import RemovableClassifier
+from refimpl.removal import record as removable
 from refimpl.training import PrivateClassifier
+from refimpl.training import record as private
 
 
-def load(path: str | os.PathLike[str], *, backend: str | None = None) -> PrivateClassifier:
-    """Open a file that refimpl saved. Nothing in it is unpickled or run.
+def load(path: str | os.PathLike[str], *, backend: str | None = None) -> Any:
+    """Open a file that refimpl saved, or a store's folder. Nothing in it is unpickled or run.
 
     The object works on any array type; `backend` fixes where it computes.
     """
-    return PrivateClassifier.load(path, backend=backend)
+    contents = container.read(model_file(path))
+    if contents.kind == removable.KIND:
+        return removable.into_model(RemovableClassifier(backend=backend), contents)
+    return private.into_model(PrivateClassifier(backend=backend), contents)

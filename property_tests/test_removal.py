@@ -1,0 +1,179 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.special import expit, softmax
+from sklearn.linear_model import LogisticRegression, Ridge
+
+from refimpl import RemovableClassifier
+from refimpl.accounting import gaussian_epsilon
+from refimpl.removal.blocks import into_blocks
+from refimpl.removal.guo import GuoSolver, OneVsRest
+from refimpl.removal.objective import Objective
+
+ROWS, WIDTH, CLASSES = 60, 5, 3
+
+few = settings(max_examples=settings.default.max_examples // 5)
+seeds = st.integers(0, 2**40)
+penalties = st.sampled_from([1e-5, 1e-2, 1.0])
+requests = st.lists(st.integers(0, ROWS - 1), min_size=1, max_size=8, unique=True)
+each_loss = pytest.mark.parametrize("loss", ["logistic", "squared"])
+
+
+@pytest.fixture(scope="module")
+def data(blobs):
+    return lambda seed, noise=1.0: blobs(ROWS, WIDTH, CLASSES, seed, noise)
+
+
+def fit(x, y, loss, **settings):
+    return RemovableClassifier(loss, classes=range(CLASSES), **settings).fit(x, y)
+
+
+def before_noise(library, model):
+    return library.host(model._solver.w)
+
+
+def published(library, model):
+    return np.column_stack([library.host(model.coef_), library.host(model.intercept_)])
+
+
+def with_ones(x):
+    return np.column_stack([x, np.ones(len(x))])
+
+
+def optimum(x, y, loss, l2_reg):
+    """By scikit-learn, which needs every class to occur: the extra rows have no weight."""
+    rows = np.vstack([with_ones(x), np.zeros((CLASSES, WIDTH + 1))])
+    labels = np.append(y, range(CLASSES))
+    if loss == "squared":
+        return Ridge(len(x) * l2_reg, fit_intercept=False).fit(rows, np.eye(CLASSES)[labels]).coef_
+    solver = {"solver": "newton-cg", "tol": 1e-13, "max_iter": 1000, "fit_intercept": False}
+    return LogisticRegression(C=1 / (len(x) * l2_reg), **solver).fit(rows, labels).coef_
+
+
+@few
+@each_loss
+@pytest.mark.filterwarnings("ignore:.*[Ll]ine [Ss]earch")  # scikit-learn's, at float64's limit
+@given(seed=seeds, l2_reg=penalties, gone=requests, noise=st.sampled_from([0.1, 1, 5]))
+def test_the_optimum_agrees_with_scikit_learn(library, data, loss, seed, l2_reg, gone, noise):
+    x, y = data(seed, noise)
+    model = fit(library.array(x), y, loss, l2_reg=l2_reg, radius=1e-4)
+    assert np.linalg.norm(before_noise(library, model) - optimum(x, y, loss, l2_reg)) <= 1e-4
+    model.forget(gone)
+    expected = optimum(np.delete(x, gone, 0), np.delete(y, gone), loss, l2_reg)
+    assert np.linalg.norm(before_noise(library, model) - expected) <= 1e-4
+
+
+@few
+@each_loss
+@given(seed=seeds, l2_reg=penalties, start=st.integers(0, ROWS), count=st.sampled_from([1, 8, 59]))
+def test_forgetting_equals_retraining_within_twice_the_radius(
+    library, data, loss, seed, l2_reg, start, count
+):
+    x, y = data(seed)
+    gone = (start + np.arange(count)) % ROWS
+    model = fit(library.array(x), y, loss, l2_reg=l2_reg)
+    certificate = model.forget(gone)
+    retrained = fit(np.delete(x, gone, 0), np.delete(y, gone), loss, l2_reg=l2_reg)
+    distance = np.linalg.norm(before_noise(library, model) - retrained._solver.w)
+    assert distance <= 2 * certificate.radius
+    assert model.verify()
+
+
+@few
+@each_loss
+@given(seed=seeds, gone=requests, draw=st.data())
+def test_order_and_batching_do_not_matter(library, data, loss, seed, gone, draw):
+    x, y = data(seed)
+    at_once, in_turn = (fit(library.array(x), y, loss) for _ in range(2))
+    radius = at_once.forget(gone).radius
+    shuffled = np.array(draw.draw(st.permutations(gone)))
+    for request in np.array_split(shuffled, draw.draw(st.integers(1, len(gone)))):
+        in_turn.forget(request)
+    distance = np.linalg.norm(before_noise(library, at_once) - before_noise(library, in_turn))
+    assert distance <= 2 * radius
+    assert at_once.ids_ == in_turn.ids_
+
+
+@few
+@given(seed=seeds, l2_reg=penalties, gone=requests)
+def test_one_newton_step_is_exact_for_squared_loss(library, data, seed, l2_reg, gone):
+    x, y = data(seed)
+    model = fit(library.array(x), y, "squared", l2_reg=l2_reg, mechanism="guo", perturbation=1e-7)
+    with model._computing(model.coef_):
+        stepped = model._solver.step(np.array(gone))
+    expected = optimum(np.delete(x, gone, 0), np.delete(y, gone), "squared", l2_reg)
+    np.testing.assert_allclose(library.host(stepped.w), expected, atol=1e-6)
+    assert stepped.spent == model._solver.spent
+
+
+@few
+@each_loss
+@pytest.mark.parametrize("mechanism", ["measured", "guo"])
+@given(seed=seeds)
+def test_forgetting_nothing_changes_nothing(library, data, loss, mechanism, seed):
+    x, y = data(seed)
+    model = fit(library.array(x), y, loss, mechanism=mechanism, l2_reg=1e-2)
+    weights, ledger = published(library, model), model.ledger_
+    assert model.forget([]) == ledger[-1]
+    assert model.ledger_ == ledger
+    np.testing.assert_array_equal(published(library, model), weights)
+
+
+@few
+@each_loss
+@pytest.mark.parametrize("mechanism", ["measured", "guo"])
+@given(seed=seeds, gone=requests)
+def test_backends_agree_under_one_seed(library, data, loss, mechanism, seed, gone):
+    x, y = data(seed)
+    shared = {"mechanism": mechanism, "l2_reg": 1e-2, "epsilon": 1e-2, "random_state": seed}
+    model, reference = fit(library.array(x), y, loss, **shared), fit(x, y, loss, **shared)
+    assert model.forget(gone).rows_sha256 == reference.forget(gone).rows_sha256
+    expected = np.column_stack([reference.coef_, reference.intercept_])
+    np.testing.assert_allclose(published(library, model), expected, atol=3e-6)
+    assert model.verify()
+
+
+@given(seed=seeds, l2_reg=penalties, scale=st.sampled_from([1e-3, 1, 100]))
+@each_loss
+def test_the_gradient_bounds_the_distance_from_any_weights(data, loss, seed, l2_reg, scale):
+    x, y = data(seed)
+    best = fit(x, y, loss, l2_reg=l2_reg, radius=1e-6)._solver.w
+    w = best + scale * np.random.default_rng(seed).normal(size=best.shape)
+    objective = Objective(into_blocks(x, y, 25, like=w), ROWS, loss, l2_reg)
+    point = objective.measure(w)
+    outputs = with_ones(x) @ w.T
+    residuals = (softmax(outputs, axis=1) if loss == "logistic" else outputs) - np.eye(CLASSES)[y]
+    expected = residuals.T @ with_ones(x) / ROWS + l2_reg * w
+    np.testing.assert_allclose(point.gradient, expected, atol=1e-12 * (1 + scale))
+    assert objective.distance_bound(point) >= np.linalg.norm(w - best) - 1e-6
+
+
+@given(seed=seeds, l2_reg=st.sampled_from([1e-3, 0.1]), gone=requests, scale=st.floats(0.1, 5))
+def test_guos_bound_covers_the_gradient_that_its_step_leaves(data, seed, l2_reg, gone, scale):
+    x, y = data(seed)
+    x = scale * x.astype(float)
+    linear = np.random.default_rng(seed).normal(size=(CLASSES, WIDTH + 1)) / 100
+    model = OneVsRest(into_blocks(x, y, 25, like=linear), ROWS, "logistic", l2_reg)
+    solver = GuoSolver.train(model, 1e-6, linear, np.zeros_like(linear))
+    stepped = solver.step(np.array(gone))
+
+    rows, targets = with_ones(np.delete(x, gone, 0)), np.eye(CLASSES)[np.delete(y, gone)]
+
+    def gradient(w):
+        return (expit(rows @ w.T) - targets).T @ rows + len(rows) * l2_reg * w + linear
+
+    assert np.linalg.norm(gradient(stepped.w), axis=1).sum() <= stepped.spent + 1e-12
+    for k, p in enumerate(expit(solver.w @ rows.T)):
+        hessian = (rows.T * p * (1 - p)) @ rows + len(rows) * l2_reg * np.eye(WIDTH + 1)
+        newton = solver.w[k] - np.linalg.solve(hessian, gradient(solver.w)[k])
+        np.testing.assert_allclose(stepped.w[k], newton, atol=1e-6)
+
+
+@given(power=st.floats(-3, 2), delta=st.sampled_from([1e-12, 1e-5, 0.1]), seed=seeds)
+@pytest.mark.filterwarnings("ignore:on rows of norm")
+def test_the_noise_hides_twice_the_radius(data, power, delta, seed):
+    terms = fit(*data(seed), "squared", epsilon=10**power, delta=delta).certificate_
+    achieved = gaussian_epsilon(2 * terms.radius / terms.sigma, delta)
+    assert achieved == pytest.approx(10**power, rel=1e-6)
+    assert achieved <= 10**power * (1 + 1e-12)

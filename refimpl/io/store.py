@@ -1,0 +1,84 @@
+"""A removable model on disk: a folder with one model file and its lock.
+
+Weights, rows and ledger share the file, so one rename changes them all or none, and a reader
+needs no lock. A file from `RemovableClassifier.save` serves as a store too.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from refimpl import container
+from refimpl.removal import RemovableClassifier
+
+_MODEL = "model.safetensors"
+
+
+def model_file(path: str | os.PathLike[str]) -> Path:
+    path = Path(path)
+    if not path.is_dir():
+        return path
+    if not (path / _MODEL).exists():
+        raise ValueError(f"{path} is not a store, or is damaged: it has no {_MODEL}")
+    return path / _MODEL
+
+
+def check_vacant(folder: Path) -> None:
+    """An existing store is never replaced: its ledger would go, and forgotten rows come back."""
+    if folder.exists():
+        ours = {
+            _lock_file(folder / _MODEL).name,
+            *(p.name for p in container.leftovers(folder / _MODEL)),
+        }
+        if not folder.is_dir() or any(entry.name not in ours for entry in folder.iterdir()):
+            raise ValueError(
+                f"cannot make a store at {folder}: it exists, and is not an empty folder"
+            )
+    parent = folder if folder.exists() else folder.resolve().parent
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise ValueError(f"cannot make a store at {folder}: its folder is missing or read-only")
+
+
+def create(folder: Path, model: RemovableClassifier) -> None:
+    is_new = not folder.exists()
+    folder.mkdir(mode=0o700, exist_ok=True)
+    try:
+        with FileLock(_lock_file(folder / _MODEL)):
+            check_vacant(folder)
+            model.save(folder / _MODEL)
+    except OSError:
+        if is_new:
+            with suppress(OSError):
+                _lock_file(folder / _MODEL).unlink(missing_ok=True)
+                folder.rmdir()
+        raise
+    container.sync_folder(folder.resolve().parent)
+
+
+@contextmanager
+def editing(
+    path: Path, backend: str | None, on_wait: Callable[[], None]
+) -> Iterator[RemovableClassifier]:
+    """The store's model, under its lock. It is saved if the block ends without an error."""
+    file = model_file(path).resolve()
+    with open(file, "rb"):  # so that a mistyped path leaves no lock file
+        pass
+    lock = FileLock(_lock_file(file))
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        on_wait()
+        held = lock.acquire()
+    with held:
+        model = RemovableClassifier.load(file, backend=backend)
+        # A new certificate over tampered rows would make them look sound.
+        model._check_records()
+        yield model
+        model.save(file)
+
+
+def _lock_file(file: Path) -> Path:
+    return file.with_name(f".{file.name[:200]}.lock")

@@ -1,0 +1,32 @@
+"""The chain of certificates: the fit's, and then one for each request."""
+
+from refimpl.removal.certificate import Certificate, Id, VerificationError, own_hash, terms_of
+
+Ledger = tuple[Certificate, ...]
+
+
+def check_chain(ledger: Ledger) -> None:
+    if not ledger:
+        raise VerificationError("the ledger is empty")
+    previous = None
+    for number, certificate in enumerate(ledger):
+        if certificate.sha256 != own_hash(certificate):
+            raise VerificationError(f"certificate {number} does not match its own hash")
+        if certificate.previous_sha256 != previous:
+            raise VerificationError(f"the ledger's chain is broken before certificate {number}")
+        if terms_of(certificate) != terms_of(ledger[0]):
+            raise VerificationError(f"certificate {number} has other terms than the fit")
+        previous = certificate.sha256
+
+
+def forgotten(ledger: Ledger) -> dict[Id, int]:
+    """Each forgotten id, and the number of its certificate."""
+    return {name: number for number, entry in enumerate(ledger) for name in entry.ids}
+
+
+def to_lines(ledger: Ledger) -> bytes:
+    return "".join(f"{certificate.to_json()}\n" for certificate in ledger).encode()
+
+
+def from_lines(data: bytes) -> Ledger:
+    return tuple(map(Certificate.from_json, data.splitlines()))

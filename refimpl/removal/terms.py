@@ -1,0 +1,67 @@
+"""From a caller's settings to the terms of a guarantee."""
+
+import math
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from refimpl import checks
+from refimpl.dispatch import Array
+from refimpl.removal.certificate import LIMITS, Terms, noise_scale
+from refimpl.removal.mechanisms import MECHANISMS
+from refimpl.removal.objective import LOSSES
+
+_LARGEST_DEFAULT_RADIUS = {"logistic": 1e-3, "squared": 1e-5}
+_HARMLESS_OUTPUT_NOISE = {"logistic": 0.5, "squared": 0.02}
+
+
+def default_radius(loss: str, l2_reg: float) -> float:
+    """The work depends on λr, and a larger λ gives smaller weights, which bear less noise."""
+    return min(max(1e-8 / l2_reg, 1e-6), _LARGEST_DEFAULT_RADIUS[loss])
+
+
+def measured_terms(
+    loss: Any, l2_reg: Any, epsilon: Any, delta: Any, radius: Any, covers: str
+) -> Terms:
+    if loss not in LOSSES:
+        raise ValueError(f"loss must be one of {', '.join(LOSSES)}, not {loss!r}")
+    epsilon, delta = checks.positive("epsilon", epsilon), checks.probability("delta", delta)
+    l2_reg = checks.positive("l2_reg", l2_reg)
+    radius = default_radius(loss, l2_reg) if radius is None else checks.positive("radius", radius)
+    return Terms(
+        mechanism="measured",
+        loss=loss,
+        epsilon=epsilon,
+        delta=delta,
+        l2_reg=l2_reg,
+        radius=radius,
+        sigma=checks.positive("the noise scale", noise_scale(radius, epsilon, delta)),
+        scope=f"Covers {covers}. {LIMITS}",
+    )
+
+
+def linear_head_terms(*, mechanism: Any, perturbation: Any, **settings: Any) -> Terms:
+    if mechanism not in tuple(MECHANISMS):
+        raise ValueError(f"mechanism must be one of {', '.join(MECHANISMS)}, not {mechanism!r}")
+    terms = measured_terms(**settings, covers="the weights of a linear head")
+    perturbation = checks.positive("perturbation", perturbation)
+    if mechanism == "guo":
+        return replace(terms, mechanism="guo", radius=None, sigma=perturbation)
+    return terms
+
+
+def warn_if_noisy(terms: Terms, x: Array) -> None:
+    """The radius is fixed before the rows are seen, so it cannot adapt to their length."""
+    with np.errstate(over="ignore"):
+        length = math.sqrt(np.einsum("ij,ij->", x, x, dtype=np.float64) / len(x) + 1)
+    if not length < 1e100:
+        raise ValueError("the rows of X are too long to square; scale them to about unit norm")
+    if terms.radius is not None and terms.sigma * length > _HARMLESS_OUTPUT_NOISE[terms.loss]:
+        warnings.warn(
+            f"on rows of norm {length:.3g} the noise moves each output by about "
+            f"{terms.sigma * length:.2g}, which may cost accuracy; scale the rows to about unit "
+            "norm, or lower the radius",
+            stacklevel=3,
+        )
