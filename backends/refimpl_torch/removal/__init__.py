@@ -1,0 +1,1 @@
+"""Certified removal from the last layers of a torch model."""

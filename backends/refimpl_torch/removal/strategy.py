@@ -1,0 +1,251 @@
+"""`LastKCertifiedRemoval`: certified removal from the last layers of any torch model."""
+
+import hmac
+import math
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from refimpl import Certificate, VerificationError, checks
+from refimpl.mechanisms.noise import add_noise, key_on_stream, require_eager, secret_bytes
+from refimpl.removal.certificate import Terms, issue, own_hash, weights_hash
+from refimpl.removal.mechanisms import require_noise
+from refimpl.removal.objective import norm
+from refimpl.removal.retained import request_ids
+from refimpl.removal.terms import measured_terms
+from refimpl_torch.precision import full_precision
+from refimpl_torch.removal import loading, problem
+from refimpl_torch.removal.layers import find_blocks, find_head
+from refimpl_torch.removal.tail import Tail
+
+Model = TypeVar("Model", bound=nn.Module)
+Loader = Iterable[Any]
+
+
+class Strategy(ABC):
+    """A way to take some rows out of a trained model."""
+
+    @abstractmethod
+    def apply(self, model: Model, forget_loader: Loader, retain_loader: Loader) -> Model:
+        """Return `model` without the influence of the rows of `forget_loader`."""
+
+
+class LastKCertifiedRemoval(Strategy):
+    """Solves a model's last k layers for the retained rows, adds noise, and certifies the result.
+
+    The layers are solved to within `radius` of the optimum of mean loss + (l2_reg/2)‖w‖², so the
+    sensitivity of the noise is twice `radius`, and the result is (epsilon, delta)-indistinguishable
+    from `fit` on the retained rows. The rest of the model must never have seen the rows. It, the
+    head's shape and these arguments are public.
+
+    A loader yields (inputs, labels) or a mapping with "labels", which are class indices. Inputs
+    are a tensor or a mapping of keyword arguments. The model is changed in place, or on an error
+    not at all; its modes, its devices and its other weights are left as found.
+
+    Parameters
+    ----------
+    removal_bound
+        The largest move of the weights that `apply` should expect. A larger one warns.
+    epsilon, delta
+        The guarantee of each published model.
+    l2_reg
+        λ. At 0, for squared loss and k = 1, there is no noise and no certificate.
+    loss
+        "squared" or "logistic".
+    k
+        The head, and k − 1 blocks before it. Blocks are linearised, which keeps the problem convex.
+    head
+        The name of the final `nn.Linear`; by default the model's last.
+    strict
+        Make a move beyond `removal_bound` an error.
+    radius
+        By default 1e-6, and more under an `l2_reg` below 0.01, as in `RemovableClassifier`.
+    blocks
+        The names of the k − 1 blocks, in place of those that would be found.
+    random_state
+        An integer repeats a run. Whoever knows or guesses it can subtract the noise.
+    """
+
+    def __init__(
+        self,
+        removal_bound: float,
+        epsilon: float,
+        l2_reg: float = 0.1,
+        *,
+        delta: float = 1e-5,
+        loss: str = "squared",
+        k: int = 1,
+        head: str | None = None,
+        strict: bool = False,
+        radius: float | None = None,
+        blocks: Sequence[str] | None = None,
+        random_state: int | None = None,
+    ) -> None:
+        self.removal_bound = removal_bound
+        self.epsilon = epsilon
+        self.l2_reg = l2_reg
+        self.delta = delta
+        self.loss = loss
+        self.k = k
+        self.head = head
+        self.strict = strict
+        self.radius = radius
+        self.blocks = blocks
+        self.random_state = random_state
+        self.certificate_: Certificate | None = None
+        """Of the last `apply`."""
+        self._secret = b""
+        self._publications = 0
+        self._check_settings()
+
+    def fit(self, model: Model, loader: Loader) -> Model:
+        """Train the last k layers on `loader`, and add the noise. Returns `model`."""
+        with _computing():
+            tail = self._tail(model)
+            reading = loading.read(tail, loader, "loader", forbidden=set())
+            self._publish(tail, self._solve(tail, reading))
+        return model
+
+    def apply(
+        self, model: Model, forget_loader: Loader, retain_loader: Loader, *, ids: Any = ()
+    ) -> Model:
+        """Move the last k layers to the optimum on `retain_loader`, and add the noise.
+
+        `ids` name the forgotten rows in `certificate_`. Returns `model`.
+        """
+        with _computing():
+            tail, request = self._tail(model), request_ids(ids)
+            if tail.blocks and not tail.is_linearised:
+                warnings.warn(
+                    f"linearising {', '.join(tail.blocks)} at their present weights: the "
+                    "certificate holds only if those never saw the rows. Train them with fit",
+                    stacklevel=2,
+                )
+            forgotten = loading.fingerprints(model, forget_loader)
+            reading = loading.read(tail, retain_loader, "retain_loader", forbidden=forgotten)
+            w = self._solve(tail, reading)
+            self._check_move(norm(w - tail.weights()))
+
+            previous = self.certificate_
+            if previous is not None and previous.weights_sha256 != _weights_hash(tail):
+                previous = None  # it is another model's
+            self._publish(tail, w)
+            if terms := self._terms(tail):
+                self.certificate_ = issue(
+                    terms,
+                    previous,
+                    ids=request,
+                    seeded=self.random_state is not None,
+                    weights_sha256=_weights_hash(tail),
+                    rows_sha256=self._rows_hash(reading),
+                )
+        return model
+
+    def verify(self, model: nn.Module, retain_loader: Loader) -> bool:
+        """Check `certificate_` against the model and the rows, and solve again from zero.
+
+        Returns True or raises `VerificationError`, as `RemovableClassifier.verify` does.
+        """
+        certificate = self.certificate_
+        if certificate is None or certificate.radius is None:
+            raise VerificationError("there is no certificate to verify; apply gives one")
+        with _computing():
+            tail = self._tail(model)
+            if certificate.sha256 != own_hash(certificate):
+                raise VerificationError("the certificate does not match its own hash")
+            if certificate.weights_sha256 != _weights_hash(tail):
+                raise VerificationError("the weights are not those last certified")
+            reading = loading.read(tail, retain_loader, "retain_loader", forbidden=set())
+            if certificate.rows_sha256 != self._rows_hash(reading):
+                raise VerificationError("the inputs or labels are not those last certified")
+            objective = problem.objective_of(tail, reading, certificate.loss, certificate.l2_reg)
+            published = tail.weights()
+            w = problem.solve(objective, torch.zeros_like(published), certificate.radius)
+            size = math.hypot(*(norm(p.double().abs() + 1e-4) for p in tail.parameters.values()))
+            slack = 2 * certificate.radius + torch.finfo(tail.head.weight.dtype).eps * size
+            what = "the weights' distance from the optimum"
+            require_noise(what, published - w, certificate.sigma, slack)
+        return True
+
+    def linearise(self, model: Model) -> Model:
+        """For k > 1, ready a new model for the `state_dict` of one that `fit` or `apply` left."""
+        with _computing():
+            self._tail(model).linearise()
+        return model
+
+    def _check_settings(self) -> None:
+        if self.removal_bound != math.inf:
+            checks.non_negative("removal_bound", self.removal_bound)
+        checks.integer("k", self.k, minimum=1)
+        if self.random_state is not None:
+            checks.integer("random_state", self.random_state, minimum=0)
+        if self.blocks is not None and (
+            isinstance(self.blocks, str) or len(set(self.blocks)) != self.k - 1
+        ):
+            raise ValueError(f"blocks must list k − 1 = {self.k - 1} names, not {self.blocks!r}")
+        l2_reg = checks.non_negative("l2_reg", self.l2_reg)
+        measured_terms(self.loss, l2_reg or 1.0, self.epsilon, self.delta, self.radius, covers="")
+        if not l2_reg and (self.loss, self.k) != ("squared", 1):
+            raise ValueError("l2_reg=0 needs squared loss and k=1; give a positive l2_reg")
+
+    def _tail(self, model: nn.Module) -> Tail:
+        self._check_settings()
+        head = find_head(model, self.head)
+        return Tail(model, head, find_blocks(model, head, self.k - 1, self.blocks))
+
+    def _terms(self, tail: Tail) -> Terms | None:
+        covers = f"the head {tail.head_name!r}"
+        if tail.blocks:
+            covers += (
+                f" and {', '.join(map(repr, tail.blocks))}, linearised at weights that never saw "
+                "the rows"
+            )
+        settings = (self.loss, self.l2_reg, self.epsilon, self.delta, self.radius)
+        return measured_terms(*settings, covers) if self.l2_reg else None
+
+    def _solve(self, tail: Tail, reading: loading.Reading) -> Any:
+        objective = problem.objective_of(tail, reading, self.loss, float(self.l2_reg))
+        if (terms := self._terms(tail)) is None:
+            warnings.warn(
+                "with l2_reg=0 the optimum may not be unique, so a pseudo-inverse is used, "
+                "forgotten rows may leave a trace, and there is no certificate",
+                stacklevel=3,
+            )
+            return problem.solve_unregularised(objective, tail.weights())
+        assert terms.radius is not None
+        return problem.solve(objective, tail.weights(), terms.radius)
+
+    def _check_move(self, move: float) -> None:
+        if move > self.removal_bound:
+            message = f"the weights move by {move:.3g}, beyond removal_bound={self.removal_bound:g}"
+            if self.strict:
+                raise ValueError(f"{message}; the model was not changed")
+            warnings.warn(message, stacklevel=3)
+
+    def _publish(self, tail: Tail, w: Tensor) -> None:
+        terms, key = self._terms(tail), key_on_stream(self.random_state, self._publications)
+        tail.assign(add_noise(w, terms.sigma, key) if terms else w)
+        self._publications += 1
+        self._secret, self.certificate_ = secret_bytes(32, key), None
+
+    def _rows_hash(self, reading: loading.Reading) -> str:
+        """Sorted, since a loader may shuffle."""
+        labelled = zip(reading.fingerprints, reading.labels.tolist(), strict=True)
+        rows = sorted(fingerprint + label.to_bytes(8, "little") for fingerprint, label in labelled)
+        return hmac.new(self._secret, b"".join(rows), "sha256").hexdigest()
+
+
+def _weights_hash(tail: Tail) -> str:
+    return weights_hash(list(tail.parameters), tail.parameters.values())
+
+
+@contextmanager
+def _computing() -> Iterator[None]:
+    require_eager()
+    with torch.inference_mode(False), torch.no_grad(), full_precision():
+        yield

@@ -1,0 +1,60 @@
+"""Pretrained ResNet-50s from the Hugging Face hub, on scikit-learn's handwritten digits."""
+
+import copy
+
+import pytest
+from sklearn.datasets import load_digits
+
+torch = pytest.importorskip("torch")
+
+from refimpl_torch import LastKCertifiedRemoval  # noqa: E402
+
+
+@pytest.fixture(scope="module", params=["timm", "transformers"])
+def resnet(request):
+    """The model, and the name of its last stage."""
+    library = pytest.importorskip(request.param)
+    if request.param == "timm":
+        return library.create_model("resnet50.a1_in1k", pretrained=True, num_classes=10), "layer4"
+    model = library.ResNetForImageClassification.from_pretrained(
+        "microsoft/resnet-50", num_labels=10, ignore_mismatched_sizes=True
+    )
+    return model, "resnet.encoder.stages.3.layers"
+
+
+@pytest.fixture(scope="module")
+def images():
+    digits = load_digits()
+    x = torch.tensor(digits.images[:160, None], dtype=torch.float32) / 4 - 2
+    x = torch.nn.functional.interpolate(x, size=32, mode="bilinear").expand(-1, 3, -1, -1)
+    return x, torch.tensor(digits.target[:160])
+
+
+@torch.no_grad()
+def logits(model, x):
+    output = model.eval()(x)
+    return getattr(output, "logits", output)
+
+
+@pytest.mark.parametrize("k", [1, 2])
+def test_forgetting_images_matches_a_fresh_fit(resnet, images, k):
+    (pretrained, stage), (x, y) = resnet, images
+    forget, retain = [(x[:10], y[:10])], [(x[10:60], y[10:60])]
+    removal, model = LastKCertifiedRemoval(10, 1.0, k=k), copy.deepcopy(pretrained)
+    trained = logits(removal.fit(model, forget + retain), x)
+    forgot = logits(removal.apply(model, forget, retain), x)
+    fresh = logits(LastKCertifiedRemoval(10, 1.0, k=k).fit(copy.deepcopy(pretrained), retain), x)
+
+    assert (forgot - fresh).abs().max() < 0.01 < 0.2 < (trained - fresh)[:10].abs().max()
+    assert (forgot.argmax(1) == y)[60:].float().mean() > 0.5
+    before = pretrained.state_dict()
+    moved = [n for n, v in model.state_dict().items() if n in before and not v.equal(before[n])]
+    assert len(moved) == (2 if k == 1 else 11)
+    assert all(name.startswith(f"{stage}.2.") for name in moved[:-2])
+
+
+def test_four_layers_are_the_last_stage_and_the_head(resnet):
+    model, stage = resnet
+    tail = LastKCertifiedRemoval(10, 1.0, k=4)._tail(model)
+    assert tail.blocks == [f"{stage}.{i}" for i in range(3)]
+    assert tail.head.in_features == 2048
