@@ -1,10 +1,10 @@
-"""Print accuracy, time and memory beside Opacus, diffprivlib and a plain JAX Newton."""
+"""Print accuracy, time and memory, each beside its peers in the same run."""
 
 import argparse
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import accuracy, datasets, kernels, memory, speed
+from benchmarks import accuracy, datasets, kernels, membership, memory, removal, resnet, speed
 
 SECTIONS = {
     "fit": speed.whole_fit,
@@ -13,6 +13,10 @@ SECTIONS = {
     "kernels": kernels.run,
     "memory": memory.run,
     "accuracy": accuracy.run,
+    "forget": removal.speed,
+    "forget-accuracy": removal.accuracy,
+    "membership": membership.run,
+    "resnet": resnet.run,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -20,6 +24,7 @@ parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS
 parser.add_argument("--banking77", type=Path, default=Path("../shared/data/banking77"))
 parser.add_argument("--fashion-mnist", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
 parser.add_argument("--seeds", type=int, default=5, help="accuracy is the mean over seeds from 0")
+parser.add_argument("--plots", type=Path, default=Path("docs"), help="the folder for plots")
 args = parser.parse_args()
 
 if not args.banking77.is_dir():
@@ -33,4 +38,4 @@ else:
 packages = ("numpy", "torch", "jax", "opacus", "diffprivlib", "scikit-learn")
 print(", ".join(f"{name} {version(name)}" for name in packages))
 for section in args.only:
-    SECTIONS[section](datasets.Setup(data, args.seeds))
+    SECTIONS[section](datasets.Setup(data, args.seeds, args.plots))

@@ -24,6 +24,7 @@ class Setup:
     datasets: list[Dataset]
     """Times are taken on the first."""
     seeds: int
+    plots: Path
 
 
 def banking77(folder: Path) -> Dataset:

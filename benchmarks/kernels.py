@@ -8,6 +8,8 @@ from benchmarks.datasets import Setup
 from benchmarks.measure import heading, milliseconds, race, ratio, row, seconds
 from benchmarks.speed import centred_rows, random_weights
 from refimpl.dispatch import KERNELS, load_backend
+from refimpl.removal.line_search import softmax_probabilities
+from refimpl.removal.preconditioner import choose_rank
 from refimpl.training.least_squares import class_grams
 from refimpl.training.rows import Rows
 
@@ -39,7 +41,22 @@ def arguments(rows: Rows) -> dict[str, tuple[object, ...]]:
     block, w = rows.blocks[0], random_weights(rows)
     x, centre = block.x, block.x[0]
     first, count = next(rows.class_ranges())
+    xp, rank = rows.xp, choose_rank(w.shape[0], w.shape[1], rough=False)
+    logits = w @ x.mT
+    p = softmax_probabilities(logits)
+    directions = rows.constant(np.random.default_rng(0).normal(size=(len(w), rank, rows.width)))
+    moment, wide = (xp.astype(a, xp.float64) for a in (x.mT @ x, w))
     return {
+        "class_coupling": (x, p, directions),
+        "class_curvature_products": (x, p, directions),
+        "newton_step": (moment, wide, 0.1),
+        "precondition": (
+            *(w, directions, rows.constant(np.eye(len(w) * rank)), directions + 1),
+            *(x.mT @ x, w, 0.1),
+        ),
+        "softmax_change": (p, logits, 0.01),
+        "softmax_curvature": (p, logits),
+        "softmax_probabilities": (logits,),
         "centred_unit_rows": (x, centre, 0.1),
         "class_grams": (*block, first, count),
         "clipped_distance_sum": (*block, centre, 1.0),

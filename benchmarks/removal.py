@@ -1,0 +1,140 @@
+"""Forgetting: its time beside Guo's step and retraining, and its accuracy."""
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from sklearn.linear_model import LogisticRegression, Ridge
+from threadpoolctl import threadpool_limits
+
+from benchmarks.datasets import Dataset, Setup
+from benchmarks.measure import heading, milliseconds, race, ratio, row, seconds
+from refimpl import RemovableClassifier
+from refimpl.dispatch import BACKEND_NAMES
+from refimpl.removal.blocks import into_blocks
+from refimpl.removal.guo import GuoSolver, OneVsRest
+from refimpl.removal.objective import Objective
+
+L2_REG = RemovableClassifier().l2_reg
+_REMOVALS_A_ROUND = 7
+
+
+def speed(setup: Setup) -> None:
+    data = setup.datasets[0]
+    x, y = data.x[1:], data.y[1:]
+    ones = np.column_stack([x, np.ones(len(x))])
+    strength = 1 / (len(x) * L2_REG)
+    w = RemovableClassifier().fit(data.x, data.y)._solver.w
+    solver, tolerance = _quickest_to_the_radius(ones, y, strength)
+    exact = LogisticRegression(
+        C=strength, solver=solver, tol=tolerance, max_iter=10_000, fit_intercept=False
+    )
+    default = LogisticRegression(C=strength)
+    peers = {
+        "Guo's step, plain torch, float32": _plain_guo_step(data, w),
+        "Guo's step, ours, float64": _our_guo_step(data, w),
+        "LogisticRegression, defaults": lambda: default.fit(x, y),
+        "the same on one thread": _on_one_thread(lambda: default.fit(x, y)),
+        f"{solver} to the radius": lambda: exact.fit(ones, y),
+        f"{solver} on one thread": _on_one_thread(lambda: exact.fit(ones, y)),
+    }
+    _compare(data, "logistic", peers, rounds=5)
+
+    ridge, targets = Ridge(alpha=1 / strength), np.eye(data.classes, dtype=np.float32)[y]
+    peers = {
+        "Ridge": lambda: ridge.fit(x, targets),
+        "Ridge on one thread": _on_one_thread(lambda: ridge.fit(x, targets)),
+    }
+    _compare(data, "squared", peers, rounds=15)
+
+
+def accuracy(setup: Setup) -> None:
+    columns = ["data", "loss", "fit, s", "fitted", "forgot", "retrained", "request, ms", "verify"]
+    heading("Test accuracy, %, after 1,000 rows in 100 requests", columns)
+    for data, loss in itertools.product(setup.datasets, ("logistic", "squared")):
+        model = RemovableClassifier(loss, random_state=0)
+        fit_time = seconds(lambda: model.fit(data.x, data.y))  # noqa: B023
+        scores = [model.score(data.x_test, data.y_test)]
+        requests = np.random.default_rng(0).permutation(len(data.x))[:1000].reshape(100, 10)
+        times = np.array([seconds(lambda: model.forget(ids)) for ids in requests])  # noqa: B023
+        kept = model.ids_
+        retrained = RemovableClassifier(loss, random_state=1).fit(data.x[kept], data.y[kept])
+        scores += [m.score(data.x_test, data.y_test) for m in (model, retrained)]
+        figures = [f"{100 * score:.2f}" for score in scores]
+        row([data.name, loss, f"{fit_time:.1f}", *figures, milliseconds(times), model.verify()])
+
+
+def _compare(data: Dataset, loss: str, peers: dict[str, Callable[[], object]], rounds: int) -> None:
+    removals: dict[str, list[float]] = {name: [] for name in BACKEND_NAMES}
+
+    def entrant(backend: str) -> Callable[[], None]:
+        model = RemovableClassifier(loss, backend=backend).fit(data.x, data.y)
+        ids = iter(np.random.default_rng(0).permutation(len(data.x)))
+        return lambda: removals[backend].extend(
+            seconds(lambda: model.forget(next(ids))) for _ in range(_REMOVALS_A_ROUND)
+        )
+
+    times = race(peers | {name: entrant(name) for name in BACKEND_NAMES}, rounds)
+    # The first turn was the race's warm-up.
+    ours = {name: np.reshape(t, (rounds + 1, -1))[1:] for name, t in removals.items()}
+    heading(f"Forgetting one row, {loss} loss", ["peer", "ms", *ours])
+    row(["median removal, ms", "", *map(milliseconds, ours.values())])
+    row(["slowest removal, ms", "", *(milliseconds(t.max()) for t in ours.values())])
+    for name in peers:
+        speedups = (ratio(times[name][:, None], t) for t in ours.values())
+        row([name, milliseconds(times[name]), *speedups])
+
+
+def _on_one_thread(work: Callable[[], object]) -> Callable[[], object]:
+    """On few cores, scikit-learn's OpenMP and BLAS pools slow each other down."""
+
+    def limited() -> object:
+        with threadpool_limits(1):
+            return work()
+
+    return limited
+
+
+def _quickest_to_the_radius(ones: np.ndarray, y: np.ndarray, strength: float) -> tuple[str, float]:
+    """The solver, with the loosest tolerance at which its result could be certified."""
+    radius = RemovableClassifier()._check_settings().radius
+    objective = Objective(
+        into_blocks(ones, y, len(y), ones, bias=False), len(y), "logistic", L2_REG
+    )
+    found = {}
+    for solver in ("lbfgs", "newton-cg"):
+        for tolerance in (3e-8, 1e-8, 3e-9, 1e-9, 3e-10, 1e-10, 1e-11):
+            model = LogisticRegression(
+                C=strength, solver=solver, tol=tolerance, max_iter=10_000, fit_intercept=False
+            )
+            took = seconds(_on_one_thread(lambda: model.fit(ones, y)))  # noqa: B023
+            reached = objective.distance_bound(objective.measure(model.coef_))
+            if reached <= radius:
+                found[solver, tolerance] = took
+                break
+        else:
+            print(f"\n{solver} stops at a radius of {reached:.2g} in {took:.1f} s")
+    return min(found, key=found.__getitem__)
+
+
+def _plain_guo_step(data: Dataset, weights: np.ndarray) -> Callable[[], object]:
+    """A Hessian and a solve for each class. The bound's spectral norm is left out."""
+    x = torch.nn.functional.pad(torch.tensor(data.x), (0, 1), value=1)
+    w, target = torch.tensor(weights, dtype=torch.float32), torch.eye(data.classes)[data.y[0]]
+    gone, kept, ridge = x[0], x[1:], (len(x) - 1) * L2_REG * torch.eye(x.shape[1])
+
+    def step() -> object:
+        shares = torch.outer(torch.sigmoid(w @ gone) - target, gone) + L2_REG * w
+        return [
+            torch.linalg.solve((kept.T * (p * (1 - p))) @ kept + ridge, share)
+            for p, share in zip(torch.sigmoid(w @ kept.T), shares, strict=True)
+        ]
+
+    return step
+
+
+def _our_guo_step(data: Dataset, w: np.ndarray) -> Callable[[], object]:
+    """The step alone, though with these settings its bound would then demand retraining."""
+    model = OneVsRest(into_blocks(data.x, data.y, 2501, w), len(data.x), "logistic", L2_REG)
+    return lambda: GuoSolver(model, np.inf, w, 0.0).step(np.array([0]))
