@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from refimpl.mechanisms.clipping import safely_below
-from refimpl.removal.squared import with_ridge
 from refimpl.training.newton import curvatures
 
 KERNELS: dict[str, Callable[..., Any]] = {}
@@ -116,13 +115,3 @@ def class_coupling(x: Tensor, p: Tensor, directions: Tensor) -> Tensor:
         coupling[start:, start:stop] = panel.mT
         coupling[start:stop, start:] = panel
     return coupling
-
-
-@tuned
-def newton_step(gram: Tensor, gradient: Tensor, l2_reg: float) -> Tensor:
-    matrix = with_ridge(gram, l2_reg)
-    factor, failed = torch.linalg.cholesky_ex(matrix)
-    solved: Tensor = (
-        torch.linalg.solve(matrix, gradient.mT) if failed else gradient.mT.cholesky_solve(factor)
-    )
-    return solved.mT
