@@ -253,3 +253,16 @@ def test_the_samples_of_format_version_1_open_whole(kind, tmp_path):
         model.forget(expected["ids"][0])
         assert model.ids_ == expected["ids"][1:]
         assert model.verify()
+
+
+def test_an_id_with_accents(tmp_path, blobs):
+    x, y = blobs(rows=30)
+    model = RemovableClassifier("squared", l2_reg=0.1).fit(
+        x, y, [f"Jos\xe9 {i}" for i in range(30)]
+    )
+    with pytest.raises(ValueError, match=r"'Jose\\u0301 3' is unknown, but .* 'Jos\\xe9 3'"):
+        model.forget("Jose\u0301 3")
+    model.save(tmp_path / "m")
+    command = [sys.executable, "-m", "refimpl", "forget", tmp_path / "m", "Jos\xe9 3"]
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert rb"Jos\xe9 3" in printed

@@ -16,7 +16,10 @@ def show(args: argparse.Namespace, facts: dict[str, Any]) -> None:
         return
     width = max(map(len, facts))
     for name, value in facts.items():
-        print(f"{name.replace('_', ' '):{width}}  {_plain(value)}")
+        line = f"{name.replace('_', ' '):{width}}  {_plain(value)}"
+        # The work is done by now, so a narrow terminal encoding must not make it look failed.
+        encoding = sys.stdout.encoding or "utf-8"
+        print(line.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def guarantee(model: PrivateClassifier | RemovableClassifier) -> dict[str, Any]:

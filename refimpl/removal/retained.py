@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import json
 import numbers
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -87,7 +88,14 @@ class Retained:
         if has_text_ids(self) != isinstance(name, str):
             kind = "strings" if has_text_ids(self) else "integers"
             return f"the id {name!r} is unknown: this model's ids are {kind}"
+        for other in self.live_ids() if isinstance(name, str) else ():
+            if _loosely(other) == _loosely(name):
+                return f"the id {name!a} is unknown, but one is spelled {other!a}"
         return f"the id {name!r} is unknown"
+
+
+def _loosely(name: Id) -> str:
+    return unicodedata.normalize("NFKC", str(name)).casefold().strip()
 
 
 def has_text_ids(rows: Retained) -> bool:
