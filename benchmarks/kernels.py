@@ -7,7 +7,8 @@ import numpy as np
 from benchmarks.datasets import Setup
 from benchmarks.measure import heading, milliseconds, race, ratio, row, seconds
 from benchmarks.speed import centred_rows, random_weights
-from refimpl.dispatch import KERNELS, load_backend
+from refimpl import PrivacyEncoder
+from refimpl.dispatch import KERNELS, backend_of, load_backend
 from refimpl.removal.line_search import softmax_probabilities
 from refimpl.removal.preconditioner import choose_rank
 from refimpl.training.least_squares import class_grams
@@ -46,7 +47,9 @@ def arguments(rows: Rows) -> dict[str, tuple[object, ...]]:
     p = softmax_probabilities(logits)
     directions = rows.constant(np.random.default_rng(0).normal(size=(len(w), rank, rows.width)))
     moment, wide = (xp.astype(a, xp.float64) for a in (x.mT @ x, w))
+    network = PrivacyEncoder(rows.width, 768, n_layers=2)._network(x, backend_of(x))
     return {
+        "encode_rows": (x, network, True),
         "class_coupling": (x, p, directions),
         "class_curvature_products": (x, p, directions),
         "newton_step": (moment, wide, 0.1),

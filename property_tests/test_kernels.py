@@ -6,6 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from refimpl.dispatch import KERNELS, backend_of
+from refimpl.encoder.network import Block, Layer, Network
+
+
+def each_array(function, value):
+    if not isinstance(value, tuple):
+        return function(value) if getattr(value, "ndim", 0) else value
+    parts = [each_array(function, part) for part in value]
+    return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
 
 
 def arguments(rows, width, classes, seed):
@@ -22,7 +30,13 @@ def arguments(rows, width, classes, seed):
     rank = min(width, 3)
     directions, leakage = rng.normal(size=(2, classes, rank, width)) / width
     inverse = rng.normal(size=(classes * rank, classes * rank))
+
+    def layer(*shape):
+        return Layer(rng.normal(size=shape) / shape[-1] ** 0.5, rng.normal(size=shape[0]))
+
+    blocks = tuple(Block(layer(40, 40), layer(40), layer(40, 40)) for _ in range(seed % 4))
     return {
+        "encode_rows": (x, Network(layer(40, width), blocks, layer(width, 40)), bool(seed & 4)),
         "centred_unit_rows": (x, centre, 0.1),
         "clamp_eigenvalues": (square,),
         "class_coupling": (x, p, directions),
@@ -50,10 +64,9 @@ def arguments(rows, width, classes, seed):
 @given(shape=st.sampled_from([(1, 1, 2), (150, 19, 11)]), seed=st.integers(0, 2**32))
 def test_a_kernel_matches_its_reference_and_keeps_its_input(library, name, shape, seed):
     given_ = arguments(*shape, seed)[name]
-    native = [
-        library.array(a, a.dtype.name.replace("float64", "float32")) if np.ndim(a) else a
-        for a in given_
-    ]
+    native = each_array(
+        lambda a: library.array(a, a.dtype.name.replace("float64", "float32")), given_
+    )
     backend = backend_of(native[0])
     with backend.full_precision():
         result = backend.kernels.get(name, KERNELS[name])(*native)
@@ -63,6 +76,6 @@ def test_a_kernel_matches_its_reference_and_keeps_its_input(library, name, shape
     np.testing.assert_allclose(
         library.host(result), expected, atol=2e-5 * (1 + abs(expected).max())
     )
-    for before, after in zip(given_, native, strict=True):
-        if np.ndim(before):
-            np.testing.assert_array_equal(library.host(after), before.astype(np.float32))
+    np.testing.assert_equal(
+        each_array(library.host, native), each_array(lambda a: a.astype(np.float32), given_)
+    )

@@ -4,6 +4,7 @@ from importlib.metadata import version as _version
 
 from refimpl.accounting import Budget, BudgetExceededError
 from refimpl.dispatch import show_backends, use_backend
+from refimpl.encoder import NoiseLayer, PrivacyEncoder
 from refimpl.io import load
 from refimpl.mechanisms import NoiseKey, Sanitizer, clip, clip_rows, noisy, project_psd
 from refimpl.removal import Certificate, ConvergenceError, RemovableClassifier, VerificationError
@@ -17,6 +18,8 @@ __all__ = [
     "Certificate",
     "ConvergenceError",
     "NoiseKey",
+    "NoiseLayer",
+    "PrivacyEncoder",
     "PrivacyLeakWarning",
     "PrivateClassifier",
     "RemovableClassifier",

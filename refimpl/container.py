@@ -5,6 +5,8 @@ import hashlib
 import json
 import os
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +31,7 @@ class Contents:
 
 def write(path: str | os.PathLike[str], contents: Contents, *, private: bool = False) -> None:
     # The safetensors writer scrambles arrays that are not in C order.
-    tensors = {name: np.ascontiguousarray(array) for name, array in contents.tensors.items()}
+    tensors = {name: np.asarray(array, order="C") for name, array in contents.tensors.items()}
     metadata = {name: json.dumps(part, allow_nan=False) for name, part in contents.sections.items()}
     metadata |= {"format_version": str(FORMAT_VERSION), "kind": contents.kind}
     metadata["sha256"] = _digest(tensors, metadata)
@@ -52,6 +54,17 @@ def read(path: str | os.PathLike[str]) -> Contents:
     kind = metadata.pop("kind")
     sections = {name: json.loads(text) for name, text in metadata.items()}
     return Contents(kind, tensors, sections, origin=str(path))
+
+
+@contextmanager
+def reading(contents: Contents, kind: str) -> Iterator[None]:
+    """Report a missing or malformed part as a fault of the file."""
+    if contents.kind != kind:
+        raise ValueError(f"{contents.origin} holds a {contents.kind!r}, not a {kind}")
+    try:
+        yield
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise ValueError(f"{contents.origin} is not a valid {kind} file ({error!r})") from error
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes, *, private: bool = False) -> None:

@@ -69,7 +69,7 @@ def test_fits_run_every_tuned_training_kernel(name, blobs, monkeypatch):
         PrivateClassifier(classes=range(3), backend=name, **settings).fit(*blobs())
     RemovableClassifier(backend=name).fit(*blobs())
     RemovableClassifier("squared", backend=name).fit(*blobs())
-    assert called == set(tuned) - {"shrink_rows"}
+    assert called == set(tuned) - {"shrink_rows", "encode_rows"}
     assert set(tuned) <= set(KERNELS)
 
 

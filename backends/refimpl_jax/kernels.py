@@ -13,8 +13,9 @@ from jax.scipy.linalg import cho_solve
 from refimpl.dispatch import KERNELS as REFERENCE
 from refimpl.removal.squared import with_ridge
 from refimpl.training.newton import curvatures
+from refimpl_jax.encoder import encode_rows
 
-KERNELS: dict[str, Callable[..., Any]] = {}
+KERNELS: dict[str, Callable[..., Any]] = {"encode_rows": encode_rows}
 _PANELS = 3
 _TILE = 32
 

@@ -1,5 +1,19 @@
 """refimpl's torch backend, which the reference loads on first use, and its `torch.nn` classes."""
 
+from refimpl.encoder.config import PrivacyEncoderConfig
+from refimpl_torch.encoder.noise_layer import NoiseLayer
+from refimpl_torch.encoder.post_processor import PostProcessor
+from refimpl_torch.encoder.privacy_encoder import PrivacyEncoder, ResidualMLPBlock
 from refimpl_torch.removal.strategy import LastKCertifiedRemoval, Strategy
+from refimpl_torch.text.client import TextClient
 
-__all__ = ["LastKCertifiedRemoval", "Strategy"]
+__all__ = [
+    "LastKCertifiedRemoval",
+    "NoiseLayer",
+    "PostProcessor",
+    "PrivacyEncoder",
+    "PrivacyEncoderConfig",
+    "ResidualMLPBlock",
+    "Strategy",
+    "TextClient",
+]

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from refimpl.mechanisms.clipping import safely_below
 from refimpl.training.newton import curvatures
+from refimpl_torch.encoder.inference import encode_rows
 
-KERNELS: dict[str, Callable[..., Any]] = {}
+KERNELS: dict[str, Callable[..., Any]] = {"encode_rows": encode_rows}
 _LANES = 16
 _PANEL_ROWS = 416  # of a product: enough to run at full speed
 

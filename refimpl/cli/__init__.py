@@ -5,9 +5,10 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from types import ModuleType
 
 from refimpl import ConvergenceError, __version__
-from refimpl.cli import demo, evaluate, export, forget, inspect, predict, train, verify
+from refimpl.cli import demo, encoder, evaluate, export, forget, inspect, predict, train, verify
 
 _COMMANDS = {
     "train": train,
@@ -17,6 +18,7 @@ _COMMANDS = {
     "forget": forget,
     "verify": verify,
     "export": export,
+    "encoder": encoder,
     "demo": demo,
 }
 
@@ -25,26 +27,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 on success, 1 on bad input, 2 on bad usage."""
     parser = argparse.ArgumentParser(
         prog="refimpl",
-        description="Train classifiers on embeddings that are private, or that can forget.",
+        description="Privacy on embeddings: train privately, forget rows, encode on the client.",
     )
     parser.add_argument("--version", action="version", version=f"refimpl {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
-        # An abbreviation that works today would break when a later flag shares it.
-        command = commands.add_parser(
-            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
-        )
-        module.add_arguments(command)
-        command.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    _add_commands(parser, _COMMANDS)
     args = parser.parse_args(argv)
 
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
-            _COMMANDS[args.command].run(args)
+            args.run(args)
         sys.stdout.flush()
     except argparse.ArgumentError as error:
-        commands.choices[args.command].error(str(error))
+        args.usage_error(str(error))
     except BrokenPipeError:  # a reader such as `head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -58,6 +53,21 @@ def main(argv: Sequence[str] | None = None) -> int:
             _say(f"error: {str(error) or type(error).__name__}")
         return 1
     return 0
+
+
+def _add_commands(parser: argparse.ArgumentParser, modules: dict[str, ModuleType]) -> None:
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in modules.items():
+        # An abbreviation that works today would break when a later flag shares it.
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        if hasattr(module, "COMMANDS"):
+            _add_commands(command, module.COMMANDS)
+            continue
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print JSON, for scripts")
+        command.set_defaults(run=module.run, usage_error=command.error)
 
 
 def _say(message: str) -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 
-import refimpl
 from refimpl.cli import options, output, sources
 from refimpl.io.npz import DEFAULT_LABEL
 from refimpl.io.readers import is_npz
@@ -16,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    model = refimpl.load(args.model, backend=args.backend)
+    model = sources.load_classifier(args)
     label = args.label or model._columns.get("label") or (is_npz(args.data) and DEFAULT_LABEL)
     if not label:
         raise ValueError("name the column of labels with --label")

@@ -19,9 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     model = refimpl.load(args.model)
-    facts = {
-        "kind": type(model).__name__,
-        "format_version": FORMAT_VERSION,
+    facts = {"kind": type(model).__name__, "format_version": FORMAT_VERSION}
+    if isinstance(model, refimpl.PrivacyEncoder):
+        noise = output.local_guarantee(model._trained_for) if model._trained_for else {}
+        output.show(args, {**facts, **model.get_config(), **noise})
+        return
+    facts |= {
         **output.guarantee(model),
         "width": model.n_features_in_,
         **model._columns,

@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from refimpl import PrivateClassifier, RemovableClassifier
+from refimpl import NoiseLayer, PrivateClassifier, RemovableClassifier
+from refimpl.encoder.record import TrainedFor
 
 
 def show(args: argparse.Namespace, facts: dict[str, Any]) -> None:
@@ -36,6 +37,11 @@ def guarantee(model: PrivateClassifier | RemovableClassifier) -> dict[str, Any]:
         "seeded": report.seeded,
         "classes_public": report.classes_public,
     }
+
+
+def local_guarantee(trained_for: TrainedFor, delta: float = 1e-5) -> dict[str, Any]:
+    epsilon = NoiseLayer(trained_for.sigma, trained_for.max_norm).epsilon(delta)
+    return {**vars(trained_for), "token_epsilon": epsilon, "delta": delta}
 
 
 def wants_progress() -> bool:

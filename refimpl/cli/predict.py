@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import refimpl
 from refimpl.cli import options, output, sources
 from refimpl.container import write_atomically
 
@@ -24,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    model = refimpl.load(args.model, backend=args.backend)
+    model = sources.load_classifier(args)
     if args.output:
         output.check_writable(args.output, args.model, args.data)
     x, _ = sources.read_for_model(model, args, label=None)

@@ -3,15 +3,24 @@
 import argparse
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from refimpl.cli.output import wants_progress
 from refimpl.dispatch import Array
+from refimpl.io import load
 from refimpl.io.data import Data, Request, listing
 from refimpl.io.readers import is_npz, read_data
 from refimpl.io.text import DEFAULT_EMBEDDER, embed
 from refimpl.training.head import LinearClassifier
+
+
+def load_classifier(args: argparse.Namespace) -> Any:
+    model = load(args.model, backend=args.backend)
+    if not isinstance(model, LinearClassifier):
+        raise ValueError(f"{args.model} holds a {type(model).__name__}, not a classifier")
+    return model
 
 
 def rows_of(data: Data, embedder: str) -> Array:

@@ -4,6 +4,8 @@ import os
 from typing import Any
 
 from refimpl import container
+from refimpl.encoder import PrivacyEncoder
+from refimpl.encoder import record as encoder
 from refimpl.io.store import model_file
 from refimpl.removal import RemovableClassifier
 from refimpl.removal import record as removable
@@ -17,6 +19,8 @@ def load(path: str | os.PathLike[str], *, backend: str | None = None) -> Any:
     The object works on any array type; `backend` fixes where it computes.
     """
     contents = container.read(model_file(path))
+    if contents.kind == encoder.KIND:
+        return PrivacyEncoder._from_contents(contents, backend)
     if contents.kind == removable.KIND:
         return removable.into_model(RemovableClassifier(backend=backend), contents)
     return private.into_model(PrivateClassifier(backend=backend), contents)

@@ -1,13 +1,11 @@
 """What the file of a linear classifier holds, and what a `PrivateClassifier` adds."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any, TypeVar
 
 import numpy as np
 
-from refimpl.container import Contents
+from refimpl.container import Contents, reading
 from refimpl.dispatch import to_host
 from refimpl.training.head import LinearClassifier
 from refimpl.training.report import PrivacyReport, Release
@@ -63,14 +61,3 @@ def fill_head(
     if config["feature_names"] is not None:
         model.feature_names_in_ = np.array(config["feature_names"], dtype=object)
     model._columns = dict(config["columns"])
-
-
-@contextmanager
-def reading(contents: Contents, kind: str) -> Iterator[None]:
-    """Report a missing or malformed part as a fault of the file."""
-    if contents.kind != kind:
-        raise ValueError(f"{contents.origin} holds a {contents.kind!r}, not a {kind}")
-    try:
-        yield
-    except (KeyError, IndexError, TypeError, ValueError) as error:
-        raise ValueError(f"{contents.origin} is not a valid {kind} file ({error!r})") from error

@@ -1,0 +1,1 @@
+"""The `torch.nn` side of the privacy encoder."""

@@ -1,0 +1,1 @@
+"""Privacy encoders for Hugging Face text models: the client, training and the audit."""

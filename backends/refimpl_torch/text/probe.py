@@ -1,0 +1,46 @@
+"""A softmax classifier that learns from an endless stream of noisy examples, for the audit."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+Draw = Callable[[], tuple[Tensor, Tensor]]
+"""A fresh batch: vectors, and for each a distribution over the classes."""
+
+_START_BATCHES = 64
+_RIDGE = 1e-3  # of the mean variance
+
+
+def fit_probe(
+    draw: Draw, steps: int, rate: float, l2_reg: float = 0.0
+) -> Callable[[Tensor], Tensor]:
+    """Logits. Linear discriminant analysis gives the start, and Adam does the rest."""
+    centre, whitening, weight, bias = _discriminant(draw)
+    optimiser = torch.optim.Adam([weight.requires_grad_(), bias.requires_grad_()], fused=True)
+    with torch.enable_grad():
+        for step in range(steps):
+            optimiser.param_groups[0]["lr"] = rate * (1 - step / steps)
+            with torch.no_grad():
+                x, targets = draw()
+            logits = nn.functional.linear((x - centre) @ whitening, weight, bias)
+            optimiser.zero_grad()
+            penalty = l2_reg / 2 * weight.square().sum(0) @ whitening.square().sum(0)
+            (nn.functional.cross_entropy(logits, targets) + penalty).backward()
+            optimiser.step()
+    return lambda x: nn.functional.linear((x - centre) @ whitening, weight.detach(), bias.detach())
+
+
+@torch.no_grad()
+def _discriminant(draw: Draw) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """With the total covariance, which understates confidence and is always well defined."""
+    centre = draw()[0].mean(0)
+    gram, sums, counts = (centre.new_zeros(()) for _ in range(3))
+    for _ in range(_START_BATCHES):
+        x, targets = draw()
+        x = x - centre
+        gram, sums, counts = gram + x.T @ x, sums + targets.T @ x, counts + targets.sum(0)
+    variances, axes = torch.linalg.eigh(gram.double() / counts.sum())
+    whitening = (axes / (variances + _RIDGE * variances.mean() + 1e-30).sqrt()).float()
+    means = sums @ whitening / (counts[:, None] + 1)  # a rare class's mean is mostly noise
+    return centre, whitening, means, (counts + 0.5).log() - means.square().sum(1) / 2

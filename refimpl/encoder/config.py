@@ -1,0 +1,88 @@
+"""An encoder's architecture, and the name and shape of each of its weights."""
+
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+import numpy as np
+
+from refimpl import checks
+
+
+class PrivacyEncoderConfig(TypedDict):
+    dim: int
+    hidden_dim: int
+    n_layers: int
+    use_skip: bool
+    identity_init: bool
+
+
+def checked_config(
+    dim: Any, hidden_dim: Any, n_layers: Any, use_skip: Any, identity_init: Any
+) -> PrivacyEncoderConfig:
+    config = PrivacyEncoderConfig(
+        dim=checks.integer("dim", dim, minimum=1),
+        hidden_dim=checks.integer("hidden_dim", hidden_dim, minimum=1),
+        n_layers=checks.integer("n_layers", n_layers, minimum=0),
+        use_skip=_flag("use_skip", use_skip),
+        identity_init=_flag("identity_init", identity_init),
+    )
+    if needs_left_inverse(config) and hidden_dim < dim:
+        raise ValueError(
+            f"hidden_dim ({hidden_dim}) must be at least dim ({dim}) for an identity without the "
+            "skip connection; widen it, or set use_skip=True or identity_init=False"
+        )
+    return config
+
+
+def config_of(encoder: Any) -> PrivacyEncoderConfig:
+    """From the attributes of the same names, which may have been assigned since."""
+    return checked_config(
+        *(getattr(encoder, name) for name in PrivacyEncoderConfig.__annotations__)
+    )
+
+
+def needs_left_inverse(config: PrivacyEncoderConfig) -> bool:
+    return config["identity_init"] and not config["use_skip"]
+
+
+def layer_shapes(config: PrivacyEncoderConfig) -> dict[str, tuple[int, ...]]:
+    """Each layer's weight, in the order of the forward pass. Its bias matches the first axis."""
+    dim, hidden = config["dim"], config["hidden_dim"]
+    block = {"linear1": (hidden, hidden), "norm": (hidden,), "linear2": (hidden, hidden)}
+    blocks = {
+        f"blocks.{i}.{part}": block[part] for i in range(config["n_layers"]) for part in block
+    }
+    return {"proj_up": (hidden, dim), **blocks, "proj_down": (dim, hidden)}
+
+
+def weight_shapes(config: PrivacyEncoderConfig) -> dict[str, tuple[int, ...]]:
+    """By the names in a torch encoder's state dict."""
+    shapes = {}
+    for layer, shape in layer_shapes(config).items():
+        shapes |= {f"{layer}.weight": shape, f"{layer}.bias": shape[:1]}
+    return shapes
+
+
+def check_weights(weights: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """For host arrays."""
+    for name in sorted(weights.keys() ^ shapes.keys()):
+        raise ValueError(f"the weight {name!r} is {'missing' if name in shapes else 'unexpected'}")
+    for name, shape in shapes.items():
+        if weights[name].shape != shape:
+            raise ValueError(f"the weight {name!r} has shape {weights[name].shape}, not {shape}")
+        if weights[name].dtype.kind != "f" or not np.isfinite(weights[name]).all():
+            raise ValueError(f"the weight {name!r} must hold finite floats")
+
+
+def check_width(shape: tuple[int, ...], dim: int) -> None:
+    if len(shape) == 0 or shape[-1] != dim:
+        raise ValueError(
+            f"the input has shape {tuple(shape)}, but this encoder takes vectors of width {dim} "
+            "along the last axis"
+        )
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)

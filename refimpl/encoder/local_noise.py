@@ -1,0 +1,148 @@
+"""The local Gaussian mechanism and its guarantee, for the `NoiseLayer` of every backend."""
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+from array_api_compat import array_namespace, is_array_api_obj
+
+from refimpl import checks
+from refimpl.accounting import calibrate_mu, gaussian_epsilon
+from refimpl.dispatch import Array, Backend, backend_of, constant, give_back, hand_over, to_host
+from refimpl.mechanisms.arrays import require_finite
+from refimpl.mechanisms.clipping import shrink_rows
+from refimpl.mechanisms.noise import NoiseKey, add_noise, require_eager
+
+_ENTRIES = 2**20  # a draw; the same on every backend, so that one seed gives one result
+_ROUND_UP = 1 + 4 * sys.float_info.epsilon
+
+
+class LocalNoise:
+    """Clips each chosen vector to `max_norm`, and adds N(0, σ²I).
+
+    Any two clipped vectors lie within 2·max_norm, which is the sensitivity of one position. The
+    shape, the mask, the other positions and these settings are public.
+    """
+
+    sigma: float
+    max_norm: float | None
+    post_processor: Any
+
+    def epsilon(self, delta: float, positions: int = 1, distance: float | None = None) -> float:
+        """The ε between two inputs that differ at `positions` positions, each by `distance`.
+
+        By default that is the worst case, 2·max_norm, and infinite if nothing is clipped. Each
+        call of the layer is a release: to send a vector twice, count it twice.
+        """
+        sigma, max_norm = self._settings()
+        sensitivity = _sensitivity(max_norm, positions, distance)
+        mu = sensitivity / sigma * _ROUND_UP if sigma else math.inf
+        return gaussian_epsilon(mu if sensitivity else 0.0, delta)
+
+    @classmethod
+    def calibrated(
+        cls,
+        epsilon: float,
+        delta: float,
+        max_norm: float | None,
+        post_processor: Any = None,
+        seed: int | None = None,
+        *,
+        positions: int = 1,
+        distance: float | None = None,
+    ) -> Self:
+        """The layer with the least noise whose `epsilon(delta, positions, distance)` is this."""
+        sensitivity = _sensitivity(_checked_bound(max_norm), positions, distance)
+        if not 0 < sensitivity < math.inf:
+            raise ValueError("calibration needs a position, and a max_norm or a positive distance")
+        build: Callable[..., Self] = cls
+        layer = build(sensitivity / calibrate_mu(epsilon, delta), max_norm, post_processor, seed)
+        margin = sys.float_info.epsilon
+        while layer.epsilon(delta, positions, distance) > epsilon:
+            layer.sigma, margin = layer.sigma * (1 + margin), 2 * margin
+        return layer
+
+    def _configure(self, sigma: float, max_norm: float | None, seed: int | None) -> None:
+        self.sigma, self.max_norm, self._key = sigma, max_norm, NoiseKey(seed)
+        self.sigma, self.max_norm = self._settings()
+
+    def _settings(self) -> tuple[float, float | None]:
+        """Checked at each use, since they can be assigned."""
+        return checks.non_negative("sigma", self.sigma), _checked_bound(self.max_norm)
+
+    def _perturb(self, x: Array, noise_mask: Any, backend: Backend) -> tuple[Array, Array | None]:
+        """`x` with noise at the masked positions, and the mask as booleans beside it."""
+        require_eager()
+        sigma, max_norm = self._settings()
+        xp, mask = array_namespace(x), _checked_mask(noise_mask, x)
+        if 0 in x.shape:
+            return x, mask
+        with backend.full_precision(), backend_of(x).full_precision(), np.errstate(over="ignore"):
+            chosen = select(mask, x, xp.zeros_like(x)) if mask is not None else x
+            require_finite("input", chosen)
+            rows = xp.reshape(chosen, (-1, x.shape[-1]))
+            count, size, parts = rows.shape[0], max(1, _ENTRIES // x.shape[-1]), []
+            for start in range(0, count, size):
+                part = hand_over(rows[start : min(start + size, count), :], backend)
+                # In float64 until the noise is in, so that rounding is mere post-processing.
+                part = array_namespace(part).astype(part, backend.xp.float64)
+                if max_norm is not None:
+                    part = shrink_rows(part, max_norm, max_norm)
+                parts.append(give_back(add_noise(part, sigma, self._key), like=x))
+            return select(mask, xp.reshape(xp.concat(parts), x.shape), x), mask
+
+    def _post_process(self, noised: Array, mask: Array | None) -> Array:
+        """The post-processor never sees a masked position without its noise."""
+        if self.post_processor is None:
+            return noised
+        output = self.post_processor(noised, mask)
+        if tuple(output.shape) != tuple(noised.shape):
+            raise ValueError(
+                f"the post-processor turned shape {tuple(noised.shape)} into {tuple(output.shape)}"
+            )
+        return output
+
+
+def select(mask: Array | None, chosen: Array, other: Array) -> Array:
+    if mask is None:
+        return chosen
+    return array_namespace(other).where(mask[..., None], chosen, other)
+
+
+def check_mask_shape(mask_shape: tuple[int, ...], shape: tuple[int, ...]) -> None:
+    """A mask is never broadcast: a wrong guess would send vectors without noise."""
+    if len(shape) == 0:
+        raise ValueError("the input must hold vectors, but it is a scalar")
+    if mask_shape not in (shape[:-1], (*shape[:-1], 1)):
+        raise ValueError(
+            f"noise_mask has shape {mask_shape}, but an input of shape {shape} needs "
+            f"{shape[:-1]}: one entry a position"
+        )
+
+
+def _checked_mask(noise_mask: Any, x: Array) -> Array | None:
+    shape = tuple(x.shape)
+    if noise_mask is None:
+        check_mask_shape(shape[:-1], shape)
+        return None
+    values = np.asarray(to_host(noise_mask) if is_array_api_obj(noise_mask) else noise_mask)
+    check_mask_shape(values.shape, shape)
+    # An additive attention mask would choose the padding, and leave the text bare.
+    if values.dtype.kind not in "biuf" or not np.all((values == 0) | (values == 1)):
+        raise ValueError("noise_mask must hold booleans, or 0 and 1; true positions get noise")
+    return constant(values.astype(bool).reshape(shape[:-1]), x, array_namespace(x).bool)
+
+
+def _checked_bound(max_norm: float | None) -> float | None:
+    return None if max_norm is None else checks.positive("max_norm", max_norm)
+
+
+def _sensitivity(max_norm: float | None, positions: int, distance: float | None) -> float:
+    positions = checks.integer("positions", positions, minimum=0)
+    if distance is None:
+        distance = math.inf if max_norm is None else 2 * max_norm
+    else:
+        distance = checks.non_negative("distance", distance)
+    return math.sqrt(positions) * distance if positions else 0.0

@@ -1,0 +1,157 @@
+"""`PrivacyEncoder` on any array type: the oracle for the torch module of the same name."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from array_api_compat import array_namespace, device, is_array_api_obj
+
+from refimpl import checks, container
+from refimpl.dispatch import (
+    Array,
+    Backend,
+    backend_of,
+    choose_backend,
+    constant,
+    give_back,
+    hand_over,
+    load_backend,
+    to_host,
+    working_dtype,
+)
+from refimpl.encoder.config import (
+    PrivacyEncoderConfig,
+    check_weights,
+    check_width,
+    config_of,
+    weight_shapes,
+)
+from refimpl.encoder.initialisation import initial_weights
+from refimpl.encoder.network import Network, encode_rows
+from refimpl.encoder.record import SavedEncoder, TrainedFor
+from refimpl.encoder.serialisation import Serialisable
+from refimpl.mechanisms.arrays import floating
+
+
+class PrivacyEncoder(Serialisable):
+    """A residual MLP on each vector, to repair what a `NoiseLayer`'s noise has ruined.
+
+    It is post-processing: it keeps the noise's guarantee, and adds none.
+
+    Parameters
+    ----------
+    dim, hidden_dim, n_layers
+        The width of the vectors, that of the blocks, and the number of blocks.
+    seed
+        For the first weights alone. One seed gives the same weights here and in torch.
+    use_skip
+        Return z + MLP(z), not MLP(z).
+    identity_init
+        Start as the identity. Without the skip, that needs `hidden_dim >= dim`.
+    backend
+        "numpy", "torch" or "jax". By default the type of the input decides.
+    """
+
+    __module__ = "refimpl"  # `serialize` writes this name, so it must outlast a move of the file
+
+    def __init__(
+        self,
+        dim: int,
+        hidden_dim: int,
+        n_layers: int = 4,
+        seed: int | None = None,
+        use_skip: bool = True,
+        identity_init: bool = True,
+        *,
+        backend: str | None = None,
+    ) -> None:
+        self.dim, self.hidden_dim, self.n_layers = dim, hidden_dim, n_layers
+        self.use_skip, self.identity_init = use_skip, identity_init
+        self.seed = None if seed is None else checks.integer("seed", seed, minimum=0)
+        self.backend = None if backend is None else load_backend(backend).name
+        self.reset_parameters()
+
+    def forward(self, input: Array, noise_mask: Array | None = None) -> Array:
+        """(..., dim) to the same shape, type, dtype and device. The mask is ignored.
+
+        It computes in float32, or float64 for such input, and can be traced by `jax.jit`.
+        """
+        x = floating("input", input)
+        check_width(x.shape, self.dim)
+        xp, backend = array_namespace(x), choose_backend(x, self.backend)
+        if 0 in x.shape:
+            return xp.zeros_like(x)
+        with backend.full_precision(), backend_of(x).full_precision():
+            rows = hand_over(xp.reshape(x, (-1, self.dim)), backend)
+            encoded = encode_rows(rows, self._network(rows, backend), bool(self.use_skip))
+            return xp.reshape(give_back(encoded, like=x), x.shape)
+
+    def __call__(self, input: Array, noise_mask: Array | None = None) -> Array:
+        return self.forward(input, noise_mask)
+
+    def get_config(self) -> PrivacyEncoderConfig:
+        return config_of(self)
+
+    def reset_parameters(self) -> None:
+        """Initialise every weight again; with a seed, to the same values."""
+        self._adopt(initial_weights(config_of(self), self.seed, lambda w: w.astype(np.float32)))
+        self._trained_for: TrainedFor | None = None
+
+    def state_dict(self) -> dict[str, Array]:
+        """NumPy copies of the weights, under the torch module's names."""
+        return {name: weight.copy() for name, weight in self._weights.items()}
+
+    def load_state_dict(self, state: Mapping[str, Array]) -> None:
+        """Copy weights of any array type. If one does not fit, nothing changes."""
+        weights = {
+            name: np.array(to_host(weight) if is_array_api_obj(weight) else weight)
+            for name, weight in state.items()
+        }
+        check_weights(weights, weight_shapes(config_of(self)))
+        self._adopt(weights)
+
+    def save_pretrained(self, path: str | os.PathLike[str]) -> None:
+        """One file with the config and the weights, which opens on every backend."""
+        dtype = np.result_type(*{weight.dtype for weight in self._weights.values()}).name
+        saved = SavedEncoder(
+            dict(self.get_config()), self._weights, dtype, "cpu", self._trained_for
+        )
+        container.write(path, saved.contents())
+
+    @classmethod
+    def from_pretrained(
+        cls, path: str | os.PathLike[str], map_location: Any = None, *, backend: str | None = None
+    ) -> Self:
+        """`map_location` is not needed: the weights follow each input to its device."""
+        return cls._from_contents(container.read(path), backend)
+
+    @classmethod
+    def _from_contents(cls, contents: container.Contents, backend: str | None) -> Self:
+        saved = SavedEncoder.of(contents)
+        with container.reading(contents, contents.kind):
+            encoder = cls(**saved.config)
+            encoder.load_state_dict(saved.weights)
+        encoder.backend = None if backend is None else load_backend(backend).name
+        encoder._trained_for = saved.trained_for
+        return encoder
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value}" for name, value in self.get_config().items())
+        return f"{type(self).__name__}({arguments})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_uploads": {}}
+
+    def _adopt(self, weights: dict[str, Array]) -> None:
+        self._weights = weights
+        self._uploads: dict[tuple[str, str, str], Network] = {}
+
+    def _network(self, rows: Array, backend: Backend) -> Network:
+        """The weights beside `rows`, copied there once. A tracer's arrays must not be kept."""
+        dtype = working_dtype(rows)
+        uploads = {} if backend.tracing() else self._uploads
+        if (key := (backend.name, str(device(rows)), str(dtype))) not in uploads:
+            weights = {name: constant(w, rows, dtype) for name, w in self._weights.items()}
+            uploads[key] = Network.of(weights, self.n_layers)
+        return uploads[key]
