@@ -4,7 +4,17 @@ import argparse
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import accuracy, datasets, kernels, membership, memory, removal, resnet, speed
+from benchmarks import (
+    accuracy,
+    datasets,
+    encoder,
+    kernels,
+    membership,
+    memory,
+    removal,
+    resnet,
+    speed,
+)
 
 SECTIONS = {
     "fit": speed.whole_fit,
@@ -17,6 +27,10 @@ SECTIONS = {
     "forget-accuracy": removal.accuracy,
     "membership": membership.run,
     "resnet": resnet.run,
+    "encode": encoder.speed,
+    "encode-memory": encoder.memory,
+    "audit-sentence": encoder.audit_sentence,
+    "audit-causal": encoder.audit_causal,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -38,4 +52,4 @@ else:
 packages = ("numpy", "torch", "jax", "opacus", "diffprivlib", "scikit-learn")
 print(", ".join(f"{name} {version(name)}" for name in packages))
 for section in args.only:
-    SECTIONS[section](datasets.Setup(data, args.seeds, args.plots))
+    SECTIONS[section](datasets.Setup(data, args.seeds, args.plots, args.banking77))

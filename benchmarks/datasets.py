@@ -25,6 +25,8 @@ class Setup:
     """Times are taken on the first."""
     seeds: int
     plots: Path
+    texts: Path
+    """The folder of banking77's CSV files."""
 
 
 def banking77(folder: Path) -> Dataset:

@@ -3,7 +3,10 @@
 import multiprocessing
 import os
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 from benchmarks.datasets import Dataset, Setup
 from benchmarks.measure import heading, row
@@ -14,27 +17,31 @@ _METHODS = ("auto", "adam", "feature_covariance")
 
 
 def run(setup: Setup) -> None:
-    # In the children, freed arrays go back to the system, so the warm-up hides nothing.
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
     heading("Peak memory, input included, over the input", ["data", "backend", *_METHODS])
     for data in setup.datasets:
         for name in BACKEND_NAMES:
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                peaks = pool.apply(_peaks, (data, name))
-            row([data.name, name, *(f"{peak:.2f}×" for peak in peaks)])
+            row([data.name, name, *(f"{peak:.2f}×" for peak in in_new_process(_peaks, data, name))])
+
+
+def in_new_process(function: Callable[..., list[float]], *arguments: object) -> list[float]:
+    # There, freed arrays go back to the system, so a warm-up hides nothing.
+    context = multiprocessing.get_context("spawn")
+    with patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"), context.Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def extra_bytes(work: Callable[[], object]) -> int:
+    work()  # loads and compiles the code
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _bytes("VmRSS")
+    work()
+    return _bytes("VmHWM") - before
 
 
 def _peaks(data: Dataset, name: str) -> list[float]:
     x = hand_over(data.x, load_backend(name))
-    peaks = []
-    for method in _METHODS:
-        model = PrivateClassifier(classes=range(data.classes), method=method)
-        model.fit(x, data.y)  # loads and compiles the code
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before = _bytes("VmRSS")
-        model.fit(x, data.y)
-        peaks.append(1 + (_bytes("VmHWM") - before) / data.x.nbytes)
-    return peaks
+    models = (PrivateClassifier(classes=range(data.classes), method=m) for m in _METHODS)
+    return [1 + extra_bytes(partial(model.fit, x, data.y)) / data.x.nbytes for model in models]
 
 
 def _bytes(field: str) -> int:

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from refimpl.dispatch import KERNELS, backend_of
+from refimpl.encoder.folding import folded
 from refimpl.encoder.network import Block, Layer, Network
 
 
@@ -35,8 +36,9 @@ def arguments(rows, width, classes, seed):
         return Layer(rng.normal(size=shape) / shape[-1] ** 0.5, rng.normal(size=shape[0]))
 
     blocks = tuple(Block(layer(40, 40), layer(40), layer(40, 40)) for _ in range(seed % 4))
+    network = Network(layer(40, width), blocks, layer(width, 40))
     return {
-        "encode_rows": (x, Network(layer(40, width), blocks, layer(width, 40)), bool(seed & 4)),
+        "encode_rows": (x, folded(network) if seed & 8 else network, bool(seed & 4)),
         "centred_unit_rows": (x, centre, 0.1),
         "clamp_eigenvalues": (square,),
         "class_coupling": (x, p, directions),

@@ -1,4 +1,4 @@
-"""The tuned body of `encode_rows`: one compiled function for a block of rows, with folded ends."""
+"""The tuned body of `encode_rows`: one compiled function for a few rows, with folded ends."""
 
 import functools
 
@@ -7,31 +7,39 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from refimpl.dispatch import backend_of
-from refimpl.encoder.folding import FoldedEnds, fold_ends, folding_pays
-from refimpl.encoder.network import Network, layer_norm, linear, rows_at_a_time
+from refimpl.encoder.chunks import rows_at_a_time
+from refimpl.encoder.network import Network, layer_norm, linear
 
 
 def encode_rows(x: Array, network: Network, use_skip: bool) -> Array:
     size = rows_at_a_time(max(network.proj_up.weight.shape), backend_of(x).on_accelerator(x))
-    with jax.default_matmul_precision("highest"):
-        ends = _fold_ends(network) if folding_pays(network, len(x)) else None
-        parts = []
-        for start in range(0, len(x), size):
-            count = min(size, len(x) - start)
-            rows = lax.dynamic_slice_in_dim(x, start, count)
-            # Texts come in every length, and each shape would be compiled.
-            if padding := min(size, 1 << (count - 1).bit_length()) - count:
-                rows = jnp.pad(rows, ((0, padding), (0, 0)))
-            parts.append(_encode(rows, network, ends, use_skip)[:count])
-    return jnp.concatenate(parts)
+
+    def encode(rows: Array) -> Array:
+        # Texts come in every length, and each shape would be compiled.
+        count = len(rows)
+        if padding := min(size, 1 << (count - 1).bit_length()) - count:
+            rows = jnp.pad(rows, ((0, padding), (0, 0)))
+        with jax.default_matmul_precision("highest"):
+            encoded: Array = _encode(rows, network, use_skip)
+        return encoded[:count] if padding else encoded
+
+    if len(x) <= size:
+        return encode(x)
+    output = jnp.zeros_like(x)
+    for start in range(0, len(x), size):
+        rows = lax.dynamic_slice_in_dim(x, start, min(size, len(x) - start))
+        output = _write(output, encode(rows), start)
+    return output
 
 
-_fold_ends = jax.jit(fold_ends)
+@functools.partial(jax.jit, donate_argnames="output")
+def _write(output: Array, rows: Array, start: int) -> Array:
+    return lax.dynamic_update_slice_in_dim(output, rows, start, axis=0)
 
 
 @functools.partial(jax.jit, static_argnames="use_skip")
-def _encode(rows: Array, network: Network, ends: FoldedEnds | None, use_skip: bool) -> Array:
-    up, blocks, down = network
+def _encode(rows: Array, network: Network, use_skip: bool) -> Array:
+    up, blocks, down, ends = network
     z = rows.astype(up.weight.dtype)
     h = linear(z, up)
     for i, block in enumerate(blocks):

@@ -57,7 +57,7 @@ def layer_shapes(config: PrivacyEncoderConfig) -> dict[str, tuple[int, ...]]:
 
 def weight_shapes(config: PrivacyEncoderConfig) -> dict[str, tuple[int, ...]]:
     """By the names in a torch encoder's state dict."""
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for layer, shape in layer_shapes(config).items():
         shapes |= {f"{layer}.weight": shape, f"{layer}.bias": shape[:1]}
     return shapes

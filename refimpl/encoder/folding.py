@@ -4,29 +4,17 @@ The first block's input is proj_up(z), and the last block's output goes only to 
 those pairs turns two hidden × hidden products a row into hidden × dim ones.
 """
 
-from typing import NamedTuple
-
-from refimpl.encoder.network import Layer, Network
+from refimpl.encoder.network import FoldedEnds, Layer, Network
 
 
-class FoldedEnds(NamedTuple):
-    first: Layer
-    """From z to the output of the first block's `linear1`."""
-    last: Layer
-    """From the last block's activations to its share of the output, with proj_down's bias."""
-
-
-def folding_pays(network: Network, rows: int) -> bool:
-    """It costs 2·hidden²·dim once, and saves 2·hidden·(hidden − dim) a row."""
+def folded(network: Network) -> Network:
+    """With its `ends`, if they save work."""
     hidden, dim = network.proj_up.weight.shape
-    return bool(network.blocks) and bool(rows * (hidden - dim) > 2 * hidden * dim)
-
-
-def fold_ends(network: Network) -> FoldedEnds:
-    return FoldedEnds(
-        _compose(network.blocks[0].linear1, network.proj_up),
-        _compose(network.proj_down, network.blocks[-1].linear2),
-    )
+    if not network.blocks or hidden <= dim:
+        return network
+    first = _compose(network.blocks[0].linear1, network.proj_up)
+    last = _compose(network.proj_down, network.blocks[-1].linear2)
+    return network._replace(ends=FoldedEnds(first, last))
 
 
 def _compose(outer: Layer, inner: Layer) -> Layer:

@@ -10,7 +10,7 @@ from scipy.special import erfcx
 from refimpl.dispatch import Array
 
 _PIVOT = 4.0
-_DEGREES = {32: 10, 64: 24}  # by bits; the error is then that of rounding
+_DEGREES = {32: 9, 64: 20}  # by bits; the error is then that of rounding
 _FAR = 40.0  # the tail beyond this is below every float
 
 

@@ -13,7 +13,7 @@ def initial_weights(
 ) -> dict[str, Array]:
     """`rounded` takes float64 values to the precision that they will be kept in."""
     generator = np.random.default_rng(seed)
-    weights = {}
+    weights: dict[str, Array] = {}
     for layer, shape in layer_shapes(config).items():
         if layer.endswith("norm"):
             weight, bias = np.ones(shape), np.zeros(shape)

@@ -11,11 +11,11 @@ from array_api_compat import array_namespace, is_array_api_obj
 from refimpl import checks
 from refimpl.accounting import calibrate_mu, gaussian_epsilon
 from refimpl.dispatch import Array, Backend, backend_of, constant, give_back, hand_over, to_host
+from refimpl.encoder.chunks import map_rows, rows_at_a_time
 from refimpl.mechanisms.arrays import require_finite
 from refimpl.mechanisms.clipping import shrink_rows
 from refimpl.mechanisms.noise import NoiseKey, add_noise, require_eager
 
-_ENTRIES = 2**20  # a draw; the same on every backend, so that one seed gives one result
 _ROUND_UP = 1 + 4 * sys.float_info.epsilon
 
 
@@ -79,19 +79,21 @@ class LocalNoise:
         xp, mask = array_namespace(x), _checked_mask(noise_mask, x)
         if 0 in x.shape:
             return x, mask
+
+        def protect(rows: Array) -> Array:
+            # In float64 until the noise is in, so that rounding is mere post-processing.
+            rows = backend.xp.astype(hand_over(rows, backend), backend.xp.float64)
+            if max_norm is not None:
+                rows = shrink_rows(rows, max_norm, max_norm)
+            return give_back(add_noise(rows, sigma, self._key), like=x)
+
         with backend.full_precision(), backend_of(x).full_precision(), np.errstate(over="ignore"):
-            chosen = select(mask, x, xp.zeros_like(x)) if mask is not None else x
+            chosen = x if mask is None else select(mask, x, xp.zeros_like(x))
             require_finite("input", chosen)
-            rows = xp.reshape(chosen, (-1, x.shape[-1]))
-            count, size, parts = rows.shape[0], max(1, _ENTRIES // x.shape[-1]), []
-            for start in range(0, count, size):
-                part = hand_over(rows[start : min(start + size, count), :], backend)
-                # In float64 until the noise is in, so that rounding is mere post-processing.
-                part = array_namespace(part).astype(part, backend.xp.float64)
-                if max_norm is not None:
-                    part = shrink_rows(part, max_norm, max_norm)
-                parts.append(give_back(add_noise(part, sigma, self._key), like=x))
-            return select(mask, xp.reshape(xp.concat(parts), x.shape), x), mask
+            # The same blocks on every device, so that one seed gives one result.
+            size = rows_at_a_time(x.shape[-1], accelerated=False)
+            noised = map_rows(protect, xp.reshape(chosen, (-1, x.shape[-1])), size)
+            return select(mask, xp.reshape(noised, x.shape), x), mask
 
     def _post_process(self, noised: Array, mask: Array | None) -> Array:
         """The post-processor never sees a masked position without its noise."""

@@ -6,12 +6,10 @@ from typing import NamedTuple
 from array_api_compat import array_namespace
 
 from refimpl.dispatch import Array, kernel
+from refimpl.encoder.chunks import map_rows, rows_at_a_time
 from refimpl.encoder.gelu import gelu
 
 LAYER_NORM_EPS = 1e-5
-_ENTRIES_CPU = 2**20
-_ENTRIES_ACCELERATOR = 2**26
-_MIN_ROWS = 256
 
 
 class Layer(NamedTuple):
@@ -25,10 +23,19 @@ class Block(NamedTuple):
     linear2: Layer
 
 
+class FoldedEnds(NamedTuple):
+    first: Layer
+    """From z to the output of the first block's `linear1`."""
+    last: Layer
+    """From the last block's activations to its share of the output, with proj_down's bias."""
+
+
 class Network(NamedTuple):
     proj_up: Layer
     blocks: tuple[Block, ...]
     proj_down: Layer
+    ends: FoldedEnds | None = None
+    """A short cut for tuned bodies; see `folding`."""
 
     @classmethod
     def of(cls, weights: Mapping[str, Array], n_layers: int) -> "Network":
@@ -67,12 +74,8 @@ def encode_rows(x: Array, network: Network, use_skip: bool) -> Array:
     It takes a few rows at a time, so the hidden layers' memory does not grow with the input.
     """
     xp, weight = array_namespace(x), network.proj_up.weight
-    size, count = rows_at_a_time(max(weight.shape), accelerated=False), x.shape[0]
-    parts = (x[start : min(start + size, count), :] for start in range(0, count, size))
-    encoded = (forward(xp.astype(part, weight.dtype), network, use_skip) for part in parts)
-    return xp.concat([xp.astype(part, x.dtype, copy=False) for part in encoded])
 
+    def encode(rows: Array) -> Array:
+        return xp.astype(forward(xp.astype(rows, weight.dtype), network, use_skip), x.dtype)
 
-def rows_at_a_time(width: int, accelerated: bool) -> int:
-    """On a CPU, as many as keep a hidden layer in the cache."""
-    return max(_MIN_ROWS, (_ENTRIES_ACCELERATOR if accelerated else _ENTRIES_CPU) // width)
+    return map_rows(encode, x, rows_at_a_time(max(weight.shape), accelerated=False))

@@ -55,7 +55,7 @@ class NoiseLayer(LocalNoise):
 
     def state_dict(self) -> dict[str, Array]:
         """The post-processor's weights. It holds no seed."""
-        weights = getattr(self.post_processor, "state_dict", dict)()
+        weights: dict[str, Array] = getattr(self.post_processor, "state_dict", dict)()
         return {_PREFIX + name: weight for name, weight in weights.items()}
 
     def load_state_dict(self, state: Mapping[str, Array]) -> None:

@@ -27,6 +27,7 @@ from refimpl.encoder.config import (
     config_of,
     weight_shapes,
 )
+from refimpl.encoder.folding import folded
 from refimpl.encoder.initialisation import initial_weights
 from refimpl.encoder.network import Network, encode_rows
 from refimpl.encoder.record import SavedEncoder, TrainedFor
@@ -150,8 +151,13 @@ class PrivacyEncoder(Serialisable):
     def _network(self, rows: Array, backend: Backend) -> Network:
         """The weights beside `rows`, copied there once. A tracer's arrays must not be kept."""
         dtype = working_dtype(rows)
-        uploads = {} if backend.tracing() else self._uploads
-        if (key := (backend.name, str(device(rows)), str(dtype))) not in uploads:
+
+        def upload() -> Network:
             weights = {name: constant(w, rows, dtype) for name, w in self._weights.items()}
-            uploads[key] = Network.of(weights, self.n_layers)
-        return uploads[key]
+            return Network.of(weights, self.n_layers)
+
+        if backend.tracing():
+            return upload()
+        if (key := (backend.name, str(device(rows)), str(dtype))) not in self._uploads:
+            self._uploads[key] = folded(upload()) if backend.kernels else upload()
+        return self._uploads[key]

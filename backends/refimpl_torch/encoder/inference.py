@@ -5,8 +5,8 @@ from torch import Tensor
 
 from refimpl.dispatch import KERNELS as REFERENCE
 from refimpl.dispatch import backend_of
-from refimpl.encoder.folding import fold_ends, folding_pays
-from refimpl.encoder.network import LAYER_NORM_EPS, Block, Layer, Network, rows_at_a_time
+from refimpl.encoder.chunks import rows_at_a_time
+from refimpl.encoder.network import LAYER_NORM_EPS, Block, Layer, Network
 
 
 def encode_rows(x: Tensor, network: Network, use_skip: bool) -> Tensor:
@@ -14,8 +14,7 @@ def encode_rows(x: Tensor, network: Network, use_skip: bool) -> Tensor:
         # Writing into buffers has no derivative.
         encoded: Tensor = REFERENCE["encode_rows"](x, _copied(network), use_skip)
         return encoded
-    up, blocks, down = network
-    ends = fold_ends(network) if folding_pays(network, len(x)) else None
+    up, blocks, down, ends = network
     size = min(len(x), rows_at_a_time(max(up.weight.shape), accelerated=not x.is_cpu))
     buffers, output = up.weight.new_empty(2, size, len(up.weight)), x.new_empty(x.shape)
 
@@ -24,7 +23,8 @@ def encode_rows(x: Tensor, network: Network, use_skip: bool) -> Tensor:
         h, inner = buffers[:, : len(z)]
         _linear(z, up, out=h)
         for i, block in enumerate(blocks):
-            _linear(*((z, ends.first) if ends and i == 0 else (h, block.linear1)), out=inner)
+            source, layer = (z, ends.first) if ends and i == 0 else (h, block.linear1)
+            _linear(source, layer, out=inner)
             active = _activate(inner, block)
             if not (ends and i == len(blocks) - 1):
                 h.addmm_(active, block.linear2.weight.mT).add_(block.linear2.bias)

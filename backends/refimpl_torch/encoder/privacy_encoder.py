@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from refimpl import checks, container
 from refimpl.dispatch import to_host
+from refimpl.encoder.chunks import map_rows, rows_at_a_time
 from refimpl.encoder.config import PrivacyEncoderConfig, check_width, config_of
 from refimpl.encoder.initialisation import initial_weights
-from refimpl.encoder.network import LAYER_NORM_EPS, rows_at_a_time
+from refimpl.encoder.network import LAYER_NORM_EPS
 from refimpl.encoder.record import SavedEncoder, TrainedFor
 from refimpl_torch.backend import BACKEND
 from refimpl_torch.encoder.post_processor import PostProcessor, require_floats
@@ -96,11 +97,8 @@ class PrivacyEncoder(PostProcessor):
         if input.numel() <= size * self.dim:
             return self._encode(input)
         # With no graph to keep, the hidden layers' memory need not grow with the input.
-        rows = input.reshape(-1, self.dim)
-        output = rows.new_empty(rows.shape)
-        for start in range(0, len(rows), size):
-            output[start : start + size] = self._encode(rows[start : start + size])
-        return output.view(input.shape)
+        output: Tensor = map_rows(self._encode, input.reshape(-1, self.dim), size)
+        return output.reshape(input.shape)
 
     def get_config(self) -> PrivacyEncoderConfig:
         return config_of(self)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from refimpl import clip_rows
+from refimpl import RemovableClassifier, clip_rows
 from refimpl.dispatch import Array, to_host
 from refimpl.encoder.attacks import nearest_neighbour, posterior, token_prior
 from refimpl.encoder.findings import PooledFinding, TokenFinding
@@ -25,7 +25,7 @@ from refimpl_torch.text.vocabulary import Tokens, private_ids
 
 _BATCH = 512
 _KNOWN_TOKENS = 8192  # that a trained attacker can name
-_ATTACKER_RATE, _HEAD_RATE = 0.02, 0.02
+_HEAD_L2_REG = 1e-5
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Audit:
             sigma=sigma,
             text_epsilon=layer.epsilon(self.delta),
             recovered=self._words_found(sent, sigma),
-            utility=self._sentence_utility(sent, lambda: self._head(sigma)),
+            utility=self._sentence_utility(sent, lambda: self._noisy_head(sigma)),
         )
 
     def _sentence_utility(
@@ -116,14 +116,16 @@ class Audit:
 
     @cached_property
     def _frozen_head(self) -> Callable[[Tensor], Tensor]:
-        return self._head(0.0)
+        """Softmax regression on clean embeddings, solved to its optimum."""
+        head = RemovableClassifier(l2_reg=_HEAD_L2_REG, random_state=0)
+        return head.fit(self._public_embeddings, self.public.labels).predict_proba
 
-    def _head(self, sigma: float) -> Callable[[Tensor], Tensor]:
+    def _noisy_head(self, sigma: float) -> Callable[[Tensor], Tensor]:
         labels = self.public.labels
         assert labels is not None
         classes = int(labels.max()) + 1
         return self._fit_on_pooled(
-            sigma, lambda rows: self._one_hot(labels[rows], classes), _HEAD_RATE
+            sigma, lambda rows: self._one_hot(labels[rows], classes), _HEAD_L2_REG
         )
 
     def _trained_guesses(
@@ -137,7 +139,7 @@ class Audit:
             vectors = encode(self._with_noise(clipped[self.known[chosen]], sigma))
             return vectors, self._one_hot(chosen, len(odds))
 
-        probe = fit_probe(draw, self.steps, _ATTACKER_RATE)
+        probe = fit_probe(draw, self.steps)
         guesses = torch.cat([probe(part).argmax(1) for part in sent.split(_BATCH)])
         return self.ids.new_tensor(self.known)[guesses]
 
@@ -153,7 +155,7 @@ class Audit:
                 bag[i, public[row]] = 1
             return nn.functional.normalize(self.table.new_tensor(bag[:, :-1]), p=1, dim=1)
 
-        probe = self._fit_on_pooled(sigma, bags, _ATTACKER_RATE)
+        probe = self._fit_on_pooled(sigma, bags, l2_reg=0.0)
         found = total = 0
         for text, vector in zip(self.test.texts, sent, strict=True):
             own = np.unique(to_host(private_ids([text])))
@@ -162,13 +164,13 @@ class Audit:
         return found / total
 
     def _fit_on_pooled(
-        self, sigma: float, targets: Callable[[Array], Tensor], rate: float
+        self, sigma: float, targets: Callable[[Array], Tensor], l2_reg: float
     ) -> Callable[[Tensor], Tensor]:
         def draw() -> tuple[Tensor, Tensor]:
             rows = self.rng.integers(len(self.public.texts), size=_BATCH)
             return self._with_noise(self._public_embeddings[rows], sigma), targets(rows)
 
-        return fit_probe(draw, self.steps, rate)
+        return fit_probe(draw, self.steps, l2_reg)
 
     def _with_noise(self, x: Tensor, sigma: float) -> Tensor:
         return x + sigma * x.new_tensor(self.rng.standard_normal(x.shape, dtype=np.float32))

@@ -9,18 +9,16 @@ Draw = Callable[[], tuple[Tensor, Tensor]]
 """A fresh batch: vectors, and for each a distribution over the classes."""
 
 _START_BATCHES = 64
-_RIDGE = 1e-3  # of the mean variance
+_RATE = 0.02
 
 
-def fit_probe(
-    draw: Draw, steps: int, rate: float, l2_reg: float = 0.0
-) -> Callable[[Tensor], Tensor]:
+def fit_probe(draw: Draw, steps: int, l2_reg: float = 0.0) -> Callable[[Tensor], Tensor]:
     """Logits. Linear discriminant analysis gives the start, and Adam does the rest."""
     centre, whitening, weight, bias = _discriminant(draw)
     optimiser = torch.optim.Adam([weight.requires_grad_(), bias.requires_grad_()], fused=True)
     with torch.enable_grad():
         for step in range(steps):
-            optimiser.param_groups[0]["lr"] = rate * (1 - step / steps)
+            optimiser.param_groups[0]["lr"] = _RATE * (1 - step / steps)
             with torch.no_grad():
                 x, targets = draw()
             logits = nn.functional.linear((x - centre) @ whitening, weight, bias)
@@ -41,6 +39,7 @@ def _discriminant(draw: Draw) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         x = x - centre
         gram, sums, counts = gram + x.T @ x, sums + targets.T @ x, counts + targets.sum(0)
     variances, axes = torch.linalg.eigh(gram.double() / counts.sum())
-    whitening = (axes / (variances + _RIDGE * variances.mean() + 1e-30).sqrt()).float()
+    # Only part of the way: directions of little variance would be overfitted.
+    whitening = (axes / (variances + variances.mean() + 1e-30).sqrt()).float()
     means = sums @ whitening / (counts[:, None] + 1)  # a rare class's mean is mostly noise
     return centre, whitening, means, (counts + 0.5).log() - means.square().sum(1) / 2

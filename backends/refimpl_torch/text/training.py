@@ -25,6 +25,7 @@ from refimpl_torch.text.warm_start import Scales, warm_start
 _BATCH_TOKENS = 512
 _DENOISING_RATE, _MODEL_RATE = 3e-4, 1.5e-4
 _NORM_RATE_GAIN = 20  # LayerNorm's weights are that much larger than a matrix's entries
+_WARM_UP_STEPS = 25
 _DENOISING_WEIGHT = 0.1
 _RARE_TOKEN_POWER = 0.6  # rare tokens carry the meaning, so they are drawn more often
 
@@ -122,8 +123,8 @@ class Trainer:
         return [batches[i] for i in rng.permutation(len(batches))]
 
     def _set_rate(self, peak: float, number: int, count: int) -> None:
-        """Up over the first 5 % of a stage, then down to zero."""
-        rate = peak * min(20 * (number + 1) / count, 1 - number / count)
+        """Up at the start of a stage, then down to zero."""
+        rate = peak * min((number + 1) / _WARM_UP_STEPS, 1 - number / count)
         gains = {
             "proj_up": self.scales.gain_in,
             "proj_down": self.scales.radius,

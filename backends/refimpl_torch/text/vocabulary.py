@@ -4,6 +4,7 @@ import hashlib
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from decimal import ROUND_UP, Context
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -38,8 +39,9 @@ class Vocabulary:
 
     @property
     def largest_norm(self) -> float:
-        """A `max_norm` that clips no token."""
-        return float(self.table.double().norm(dim=1).max()) * (1 + 1e-6)
+        """A `max_norm` that clips no token, rounded up so that every machine finds the same."""
+        largest = float(self.table.double().norm(dim=1).max()) * (1 + 1e-6)
+        return float(Context(prec=4, rounding=ROUND_UP).create_decimal(largest))
 
     def tokenise(
         self, texts: Sequence[str], too_long: Literal["refuse", "cut", "split"]
