@@ -48,7 +48,7 @@ def audit_sentence(setup: Setup) -> None:
 
 
 def audit_causal(setup: Setup) -> None:
-    _train_and_audit(setup, "distilbert/distilgpt2", (0.8,), ["--steps", 200], ["--limit", 300])
+    _train_and_audit(setup, "distilbert/distilgpt2", (0.6,), ["--steps", 200], ["--limit", 300])
 
 
 def _train_and_audit(

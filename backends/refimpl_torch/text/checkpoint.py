@@ -19,7 +19,7 @@ def of_trainer(trainer: Trainer) -> Contents:
     for name, weight in trainer.encoder.named_parameters():
         for moment in _MOMENTS:
             values = to_host(trainer.optimiser.state[weight][moment])
-            contents.tensors[f"{OPTIMISER_PREFIX}{moment}/{name}"] = values
+            contents.tensors[_tensor_name(moment, name)] = values
     return contents
 
 
@@ -29,17 +29,28 @@ def seed_of(contents: Contents) -> int:
 
 
 def restore(trainer: Trainer, contents: Contents) -> None:
-    saved, encoder = SavedEncoder.of(contents), trainer.encoder
+    saved = SavedEncoder.of(contents)
+    _require_same_run(trainer, contents)
+
+    def moments(name: str) -> dict[str, torch.Tensor]:
+        return {m: torch.tensor(contents.tensors[_tensor_name(m, name)]) for m in _MOMENTS}
+
     with reading(contents, KIND):
-        progress = contents.sections["progress"]
-        done = checks.integer("done", progress["done"], minimum=1)
-        theirs = {**contents.sections["report"], **saved.config, **progress}
+        done = checks.integer("done", contents.sections["progress"]["done"], minimum=1)
         state = {
-            number: {"step": torch.tensor(float(done))}
-            | {m: torch.tensor(contents.tensors[f"{OPTIMISER_PREFIX}{m}/{name}"]) for m in _MOMENTS}
-            for number, name in enumerate(n for n in encoder.state_dict() if n in saved.weights)
+            number: {"step": torch.tensor(float(done)), **moments(name)}
+            for number, (name, _) in enumerate(trainer.encoder.named_parameters())
         }
-    ours = {**vars(encoder._trained_for), **encoder.get_config(), **_run(trainer)}
+    trainer.encoder.load_state_dict({name: torch.tensor(w) for name, w in saved.weights.items()})
+    trainer.optimiser.load_state_dict({**trainer.optimiser.state_dict(), "state": state})
+    trainer.done = done
+
+
+def _require_same_run(trainer: Trainer, contents: Contents) -> None:
+    with reading(contents, KIND):
+        report, config, progress = (contents.sections[s] for s in ("report", "config", "progress"))
+        theirs = {**report, **config, **progress}
+    ours = {**vars(trainer.encoder._trained_for), **trainer.encoder.get_config(), **_run(trainer)}
     del ours["model"]  # it may have moved; its table's hash stands for it
     for key, value in ours.items():
         if theirs.get(key) != value:
@@ -47,9 +58,10 @@ def restore(trainer: Trainer, contents: Contents) -> None:
                 f"{contents.origin} is from another run: its {key} is {theirs.get(key)}, not "
                 f"{value}; repeat that run's command, or delete the checkpoint"
             )
-    encoder.load_state_dict({name: torch.tensor(w) for name, w in saved.weights.items()})
-    trainer.optimiser.load_state_dict({**trainer.optimiser.state_dict(), "state": state})
-    trainer.done = done
+
+
+def _tensor_name(moment: str, weight: str) -> str:
+    return f"{OPTIMISER_PREFIX}{moment}/{weight}"
 
 
 def _run(trainer: Trainer) -> dict[str, Any]:
