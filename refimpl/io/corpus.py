@@ -15,6 +15,8 @@ def read_corpus(
     path: Path, column: str | None, label: str | None = None
 ) -> tuple[list[str], Array | None]:
     """The texts that are not empty, and their labels if a column of them is named."""
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
+        raise ValueError(f"{path} is JSON, which is not read; give one text a line, or a CSV file")
     if column is None and label is None and path.suffix.lower() not in (".csv", ".tsv"):
         # Not `splitlines`, which also splits at characters that a text may hold.
         lines = [line.strip() for line in re.split(r"[\r\n]", read_text(path))]
