@@ -1,5 +1,6 @@
 """Fixtures for both suites: every array library, and small data sets."""
 
+import importlib
 import os
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from refimpl.dispatch import to_host
+from refimpl.testing.target import CannotRun, Target
 from refimpl.training.pipeline import METHODS
 
 # JAX compiles for each new shape, so an example's time means nothing.
@@ -28,6 +30,7 @@ class Library:
     name: str
     xp: object
     device: object
+    device_name: str
     floats: tuple
 
     def array(self, values, dtype="float32"):
@@ -41,26 +44,26 @@ class Library:
         return np.asarray(to_host(x), dtype=np.float64)
 
 
-@pytest.fixture(
-    scope="session", params=["numpy", "strict", "torch", "jax", "torch-cuda", "jax-cuda"]
-)
+FLOATS = {
+    "numpy": ("float32", "float64", "float16"),
+    "array_api_strict": ("float32", "float64"),
+    "torch": ("float32", "float64", "float16", "bfloat16"),
+    "jax": ("float32", "float16", "bfloat16"),
+}
+EVERYWHERE = [*(f"{name} cpu" for name in FLOATS), "torch cuda", "jax cuda"]
+# `refimpl selftest` names one backend and one device.
+PLACES = [place] if (place := os.environ.get("REFIMPL_TEST_ON")) else EVERYWHERE
+
+
+@pytest.fixture(scope="session", params=PLACES, ids=lambda place: "-".join(place.split()))
 def library(request):
-    name, _, cuda = request.param.partition("-")
-    if name == "numpy":
-        return Library(name, np, "cpu", ("float32", "float64", "float16"))
-    if name == "strict":
-        strict = pytest.importorskip("array_api_strict")
-        return Library(name, strict, None, ("float32", "float64"))
-    module = pytest.importorskip(name)
-    if name == "torch":
-        if cuda and not module.cuda.is_available():
-            pytest.skip("needs a CUDA device")
-        floats = ("float32", "float64", "float16", "bfloat16")
-        return Library(name, module, "cuda" if cuda else "cpu", floats)
-    if cuda and module.default_backend() != "gpu":
-        pytest.skip("needs a CUDA device")
-    device = module.devices("gpu" if cuda else "cpu")[0]
-    return Library(name, module.numpy, device, ("float32", "float16", "bfloat16"))
+    name, device_name = request.param.split()
+    try:
+        device = Target(name, "float32", device_name).device
+    except CannotRun as error:
+        pytest.skip(str(error))
+    xp = importlib.import_module("jax.numpy" if name == "jax" else name)
+    return Library(name, xp, device, device_name, FLOATS[name])
 
 
 @pytest.fixture(scope="session", params=list(METHODS))

@@ -11,6 +11,7 @@ from benchmarks import (
     kernels,
     membership,
     memory,
+    oracle,
     removal,
     resnet,
     speed,
@@ -31,6 +32,10 @@ SECTIONS = {
     "encode-memory": encoder.memory,
     "audit-sentence": encoder.audit_sentence,
     "audit-causal": encoder.audit_causal,
+    "oracle": oracle.verdicts,
+    "oracle-time": oracle.check_time,
+    "audit-gaussian": oracle.audit_gaussian,
+    "audit-training": oracle.audit_training,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -1,4 +1,7 @@
-"""Accounting is on scalars, so one run covers every backend."""
+"""Accounting is on scalars, so one run covers every backend.
+
+The ranges are far wider than those that the oracle asks of other implementations.
+"""
 
 import math
 
@@ -9,6 +12,7 @@ from hypothesis import strategies as st
 
 from refimpl import Budget, BudgetExceededError, Sanitizer
 from refimpl.accounting import calibrate_mu, gaussian_delta, gaussian_epsilon
+from refimpl.testing.subjects.epsilon import true_delta
 
 
 def log_uniform(low, high):
@@ -19,14 +23,6 @@ epsilons, deltas = log_uniform(1e-4, 1e3), log_uniform(1e-30, 0.5)
 sigmas, steps = log_uniform(0.1, 1e3), st.integers(1, 10_000)
 accountants = st.sampled_from(["rdp", "exact"])
 growth = st.floats(1.001, 100)
-
-
-def true_delta(mu, epsilon):
-    with mpmath.workdps(80):
-        mu, epsilon = mpmath.mpf(mu), mpmath.mpf(epsilon)
-        return mpmath.ncdf(-epsilon / mu + mu / 2) - mpmath.exp(epsilon) * mpmath.ncdf(
-            -epsilon / mu - mu / 2
-        )
 
 
 def epsilon_of(steps, sigma, delta, accountant):

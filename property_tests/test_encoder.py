@@ -1,9 +1,7 @@
-"""The encoder and the noise layer: the array-generic classes on every library, and torch's."""
+"""The encoder and the noise layer: what the oracle's subject leaves out, on both packages."""
 
-import json
 import math
 import pickle
-import random
 from types import SimpleNamespace
 
 import mpmath
@@ -18,19 +16,15 @@ import refimpl
 from refimpl.accounting import gaussian_epsilon
 from refimpl.dispatch import BACKEND_NAMES, to_host
 from refimpl.encoder.gelu import gelu
+from refimpl.testing import strategies
+from refimpl.testing.precision import PRECISIONS
+from refimpl.testing.subjects import encoder_network
 
 fewer = settings(max_examples=settings.default.max_examples // 3)
 seeds = st.integers(0, 2**70)
 # Few shapes, since JAX compiles each.
 shapes = st.sampled_from([(), (2, 5), (3, 0)])
-configs = st.builds(
-    lambda sizes, **flags: dict(
-        zip(("dim", "hidden_dim", "n_layers"), sizes, strict=True), **flags
-    ),
-    st.sampled_from([(1, 1, 0), (6, 6, 1), (6, 20, 3)]),
-    use_skip=st.booleans(),
-    identity_init=st.booleans(),
-)
+configs = strategies.encoder_configs()
 
 
 @pytest.fixture(scope="session", params=["generic", "module"])
@@ -66,16 +60,7 @@ def vectors(shape, width, seed):
 
 
 def by_the_definition(x, weights, config):
-    def affine(name, h):
-        return h @ weights[f"{name}.weight"].astype(float).T + weights[f"{name}.bias"]
-
-    h = affine("proj_up", x)
-    for block in (f"blocks.{i}" for i in range(config["n_layers"])):
-        a = affine(f"{block}.linear1", h)
-        a = (a - a.mean(-1, keepdims=True)) / np.sqrt(a.var(-1, keepdims=True) + 1e-5)
-        a = a * weights[f"{block}.norm.weight"] + weights[f"{block}.norm.bias"]
-        h = h + affine(f"{block}.linear2", a * stats.norm.cdf(a))
-    return affine("proj_down", h) + config["use_skip"] * x
+    return encoder_network.expected(x, weights, config, PRECISIONS["float32"]).values
 
 
 @pytest.mark.parametrize(("dtype", "roundings"), [("float32", 4), ("float64", 64)])
@@ -83,26 +68,6 @@ def test_gelu_is_exact_up_to_rounding(dtype, roundings):
     x = np.concatenate([np.linspace(-12, 12, 1001), [-1e30, -1e-30, 1e-30, 1e30]]).astype(dtype)
     exact = np.array([float(v * mpmath.ncdf(max(-50, min(v, 50)))) for v in x.tolist()])
     assert np.all(abs(gelu(x) - exact) <= roundings * np.finfo(dtype).eps * abs(x))
-
-
-@fewer
-@given(configs, seeds)
-def test_a_new_encoder_is_the_identity_if_asked(api, library, config, seed):
-    encoder = api.place(api.package.PrivacyEncoder(**config, seed=seed))
-    x = library.array(vectors((2, 5), config["dim"], seed))
-    error = abs(library.host(encoder(x)) - library.host(x)).max()
-    if config["identity_init"]:
-        assert error <= (0 if config["use_skip"] else 4e-6)
-    else:
-        assert error > 1e-4
-
-
-@fewer
-@given(configs, seeds)
-def test_every_backend_computes_the_definition(api, library, config, seed):
-    encoder, x = random_encoder(api, config, seed), vectors((2, 5), config["dim"], seed)
-    expected = by_the_definition(x, weights_of(encoder), config)
-    np.testing.assert_allclose(library.host(encoder(library.array(x))), expected, atol=5e-5)
 
 
 @pytest.mark.parametrize("backend", BACKEND_NAMES)
@@ -118,17 +83,6 @@ def test_a_long_input_on_any_backend_gives_the_definition(api, library, backend)
 
 
 @fewer
-@given(configs, seeds)
-def test_an_encoder_is_pointwise_and_ignores_the_mask(api, library, config, seed):
-    encoder, x = random_encoder(api, config, seed), vectors((2, 5), config["dim"], seed)
-    other = vectors((2, 5), config["dim"], seed + 1) * 100
-    other[0, 0], other[1, 3] = np.nan, x[0, 2]
-    moved = encoder(library.array(other), library.array(np.zeros((2, 5)), "bool"))
-    expected = library.host(encoder(library.array(x)))[0, 2]
-    np.testing.assert_allclose(library.host(moved)[1, 3], expected, atol=2e-5)
-
-
-@fewer
 @given(configs, shapes, st.data())
 def test_shape_dtype_device_and_the_input_are_kept(api, library, config, shape, data):
     x = library.array(vectors(shape, config["dim"], 0), data.draw(st.sampled_from(library.floats)))
@@ -141,21 +95,12 @@ def test_shape_dtype_device_and_the_input_are_kept(api, library, config, shape, 
 
 @fewer
 @given(configs, seeds)
-def test_a_seed_decides_the_weights_and_touches_nothing_else(api, library, config, seed):
-    def global_state():
-        return pickle.dumps([random.getstate(), np.random.get_state()]), (
-            library.name == "torch" and library.xp.get_rng_state().tolist()
-        )
-
-    before = global_state()
-    first, wrapped, *unseeded = (
-        weights_of(api.package.PrivacyEncoder(**config, seed=s))
-        for s in (seed, seed + 2**32, None, None)
+def test_a_seed_gives_the_same_weights_in_both_packages(api, config, seed):
+    first, wrapped = (
+        weights_of(api.package.PrivacyEncoder(**config, seed=s)) for s in (seed, seed + 2**32)
     )
-    assert global_state() == before
     np.testing.assert_equal(first, refimpl.PrivacyEncoder(**config, seed=seed).state_dict())
-    for a, b in ((first, wrapped), unseeded):
-        assert not np.array_equal(a["proj_up.bias"], b["proj_up.bias"])
+    assert not np.array_equal(first["proj_up.bias"], wrapped["proj_up.bias"])
 
     used = random_encoder(api, {**config, "seed": seed}, 0)
     used.reset_parameters()
@@ -164,7 +109,7 @@ def test_a_seed_decides_the_weights_and_touches_nothing_else(api, library, confi
 
 @fewer
 @given(configs, seeds)
-def test_round_trips(api, library, tmp_path_factory, config, seed):
+def test_a_saved_or_pickled_encoder_computes_the_same(api, library, tmp_path_factory, config, seed):
     encoder, path = random_encoder(api, config, seed), tmp_path_factory.mktemp("e") / "encoder"
     x, kind = library.array(vectors((2, 5), config["dim"], seed)), type(encoder)
     expected = library.host(encoder(x))
@@ -177,8 +122,7 @@ def test_round_trips(api, library, tmp_path_factory, config, seed):
         assert copy.get_config() == config
         np.testing.assert_equal(weights_of(copy), weights_of(encoder))
         np.testing.assert_allclose(library.host(copy(x)), expected, atol=5e-5)
-    fresh = kind.deserialize(json.loads(json.dumps(encoder.serialize())))
-    assert (type(fresh), fresh.get_config()) == (kind, config)
+    fresh = kind.deserialize(encoder.serialize())
     assert not np.array_equal(
         weights_of(fresh)["proj_up.bias"], weights_of(encoder)["proj_up.bias"]
     )

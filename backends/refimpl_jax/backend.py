@@ -35,6 +35,14 @@ def _on_accelerator(x: jax.Array) -> bool:
     return any(device.platform != "cpu" for device in x.devices())
 
 
+def _find_device(name: str) -> Any:
+    platform, _, index = name.partition(":")
+    try:
+        return jax.local_devices(backend=platform)[int(index or 0)]
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise ValueError(f"the device {name!r} is not available here") from error
+
+
 BACKEND = Backend(
     name="jax",
     xp=jnp,
@@ -43,4 +51,6 @@ BACKEND = Backend(
     to_numpy=_to_numpy,
     tracing=lambda: get_opaque_trace_state() != _EAGER,
     on_accelerator=_on_accelerator,
+    find_device=_find_device,
+    with_float64=lambda: jax.enable_x64(True),
 )

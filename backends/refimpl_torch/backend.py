@@ -24,6 +24,14 @@ def _tracing() -> bool:
     )
 
 
+def usable_device(name: Any) -> torch.device:
+    """Raises `ValueError` if this machine has no such device."""
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:  # it differs by device and build
+        raise ValueError(f"the device {str(name)!r} is not available here") from error
+
+
 BACKEND = Backend(
     name="torch",
     xp=array_api_compat.torch,
@@ -33,4 +41,6 @@ BACKEND = Backend(
     detach=torch.Tensor.detach,
     tracing=_tracing,
     on_accelerator=lambda x: x.device.type != "cpu",
+    find_device=usable_device,
+    random_state=lambda: torch.get_rng_state().numpy().tobytes(),
 )

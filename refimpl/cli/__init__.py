@@ -8,7 +8,20 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from refimpl import ConvergenceError, __version__
-from refimpl.cli import demo, encoder, evaluate, export, forget, inspect, predict, train, verify
+from refimpl.cli import (
+    check,
+    demo,
+    encoder,
+    evaluate,
+    export,
+    forget,
+    inspect,
+    predict,
+    selftest,
+    train,
+    vectors,
+    verify,
+)
 
 _COMMANDS = {
     "train": train,
@@ -19,12 +32,15 @@ _COMMANDS = {
     "verify": verify,
     "export": export,
     "encoder": encoder,
+    "check": check,
+    "selftest": selftest,
+    "vectors": vectors,
     "demo": demo,
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0 on success, 1 on bad input, 2 on bad usage."""
+    """Exit status: 0 on success, 1 on bad input or a failed check, 2 on bad usage."""
     parser = argparse.ArgumentParser(
         prog="refimpl",
         description="Privacy on embeddings: train privately, forget rows, encode on the client.",
@@ -36,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
-            args.run(args)
+            status: int = args.run(args) or 0
         sys.stdout.flush()
     except argparse.ArgumentError as error:
         args.usage_error(str(error))
@@ -52,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             _say(f"error: {str(error) or type(error).__name__}")
         return 1
-    return 0
+    return status
 
 
 def _add_commands(parser: argparse.ArgumentParser, modules: dict[str, ModuleType]) -> None:

@@ -59,3 +59,9 @@ def add_store(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "store", type=Path, metavar="STORE", help="a folder from `refimpl train --removable`"
     )
+
+
+def add_target(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--backend", choices=BACKEND_NAMES, default="numpy", help="default: %(default)s")
+    add("--device", default="cpu", help="such as cuda or cuda:1; default: %(default)s")

@@ -17,10 +17,13 @@ def show(args: argparse.Namespace, facts: dict[str, Any]) -> None:
         return
     width = max(map(len, facts))
     for name, value in facts.items():
-        line = f"{name.replace('_', ' '):{width}}  {_plain(value)}"
-        # The work is done by now, so a narrow terminal encoding must not make it look failed.
-        encoding = sys.stdout.encoding or "utf-8"
-        print(line.encode(encoding, "backslashreplace").decode(encoding))
+        say(f"{name.replace('_', ' '):{width}}  {_plain(value)}")
+
+
+def say(text: str) -> None:
+    """The work is done by now, so a narrow terminal encoding must not make it look failed."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def guarantee(model: PrivateClassifier | RemovableClassifier) -> dict[str, Any]:

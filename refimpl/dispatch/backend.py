@@ -12,6 +12,11 @@ Array: TypeAlias = Any
 """An array of any library that follows the array API standard."""
 
 
+def _host_only(name: str) -> None:
+    if name != "cpu":
+        raise ValueError(f"the device {name!r} needs the torch or jax backend")
+
+
 @dataclass(frozen=True)
 class Backend:
     """An array library and its tuned kernels. The defaults suit any eager library."""
@@ -29,3 +34,9 @@ class Backend:
     tracing: Callable[[], bool] = lambda: False
     """Whether the caller is being traced or vectorised, so that host values would be frozen."""
     on_accelerator: Callable[[Array], bool] = lambda x: False
+    find_device: Callable[[str], Any] = _host_only
+    """The device of a name such as "cpu" or "cuda:1". Raises `ValueError` if there is none."""
+    with_float64: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Inside, float64 exists, and nothing else has changed."""
+    random_state: Callable[[], bytes] = bytes
+    """The state of the library's global generator, if it has one."""

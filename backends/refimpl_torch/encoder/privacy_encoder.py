@@ -14,7 +14,7 @@ from refimpl.encoder.config import PrivacyEncoderConfig, check_width, config_of
 from refimpl.encoder.initialisation import initial_weights
 from refimpl.encoder.network import LAYER_NORM_EPS
 from refimpl.encoder.record import SavedEncoder, TrainedFor
-from refimpl_torch.backend import BACKEND
+from refimpl_torch.backend import BACKEND, usable_device
 from refimpl_torch.encoder.post_processor import PostProcessor, require_floats
 
 MapLocation = str | int | torch.device | Mapping[str, str] | None
@@ -160,14 +160,6 @@ class PrivacyEncoder(PostProcessor):
                 raise ValueError(str(error)) from error
         encoder._trained_for = saved.trained_for
         return encoder.to(device)
-
-
-def usable_device(name: Any) -> torch.device:
-    """Raises `ValueError` if this machine has no such device."""
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:  # it differs by device and build
-        raise ValueError(f"the device {str(name)!r} is not available here") from error
 
 
 def _target_device(origin: str, saved_on: str, map_location: MapLocation) -> torch.device:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from refimpl.encoder.record import TrainedFor
+from refimpl_torch.backend import usable_device
 from refimpl_torch.encoder.noise_layer import NoiseLayer
-from refimpl_torch.encoder.privacy_encoder import PrivacyEncoder, usable_device
+from refimpl_torch.encoder.privacy_encoder import PrivacyEncoder
 from refimpl_torch.text.host import load_host
 from refimpl_torch.text.vocabulary import Tokens
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from refimpl.encoder.record import TrainedFor
-from refimpl_torch.encoder.privacy_encoder import usable_device
+from refimpl_torch.backend import usable_device
 from refimpl_torch.text.vocabulary import Tokens, Vocabulary, like_lengths
 
 _BATCH_TOKENS = 1024

@@ -116,7 +116,7 @@ def _check_arguments(args: argparse.Namespace) -> None:
 
 def _load(args: argparse.Namespace) -> tuple[Any, dict[Any, Any]]:
     """The host's model, and each encoder by its sigma."""
-    from refimpl_torch.encoder.privacy_encoder import usable_device
+    from refimpl_torch.backend import usable_device
     from refimpl_torch.text.client import load_trained
     from refimpl_torch.text.host import load_host
 

@@ -1,0 +1,89 @@
+"""The oracle: its verdicts over many seeds, its time, and the audit of ε."""
+
+import time
+from functools import partial
+from unittest import mock
+
+import numpy as np
+
+import refimpl
+from benchmarks.datasets import Setup
+from benchmarks.measure import heading, row
+from benchmarks.memory import in_new_process
+from refimpl.accounting import calibrate_mu
+from refimpl.dispatch import BACKEND_NAMES
+from refimpl.testing import Audit, assert_conforms, audit, check, reference, search
+from refimpl.testing.subjects import SUBJECTS
+from refimpl.training.pipeline import METHODS
+from tests.oracle.correct import CORRECT, home_backend
+from tests.oracle.faults import FAULTS
+from tests.oracle.worst_case import audit_method, noise_times
+
+_FAULT_SEEDS, _CORRECT_SEEDS = 20, 100
+
+
+def verdicts(setup: Setup) -> None:
+    columns = ["subject", "faults", "caught", "correct implementations", "passed"]
+    heading(f"Verdicts, on {_FAULT_SEEDS} and {_CORRECT_SEEDS} seeds", columns)
+    for subject, implementations in CORRECT.items():
+        faults = [fault for fault in FAULTS if fault.subject == subject]
+        # Shrinking cannot change a verdict, and nor can the other properties undo a catch.
+        with mock.patch.object(search, "_SHRINKING_SECONDS", 0):
+            caught = [
+                bool(check(subject, fault.implementation, only=fault.property, seed=seed).failures)
+                for fault in faults
+                for seed in range(_FAULT_SEEDS)
+            ]
+        passed = []
+        for each in implementations:
+            for seed in range(_CORRECT_SEEDS):
+                report = check(subject, each, backend=home_backend(each), seed=seed)
+                passed.append(report.ok)
+                if not report.ok:
+                    print(report)
+        row([subject, len(faults), _share(caught), len(implementations), _share(passed)])
+
+
+def check_time(setup: Setup) -> None:
+    heading("A default check of refimpl in a new process, seconds", ["subject", *BACKEND_NAMES])
+    for subject in SUBJECTS:
+        times = (in_new_process(_seconds, subject, backend) for backend in BACKEND_NAMES)
+        row([subject, *(f"{seconds:.1f}" for seconds in times)])
+
+
+def audit_gaussian(setup: Setup) -> None:
+    columns = ["noise", "runs", "ε found, least to most", "ε if Gaussian"]
+    heading(f"One Gaussian release that claims ε = 1, on {setup.seeds} seeds", columns)
+    for factor, runs in ((1, 10_000), (1, 300_000), (0.25, 10_000)):
+        scale = factor / calibrate_mu(1, 1e-5)
+        releases = (
+            partial(np.random.default_rng(s).normal, scale=scale) for s in range(setup.seeds)
+        )
+        found = [audit(release, 0, 1, runs=runs) for release in releases]
+        spans = ([getattr(a, name) for a in found] for name in ("epsilon", "epsilon_if_gaussian"))
+        row([f"{factor:g}×", runs, *(f"{min(span):.2f} to {max(span):.2f}" for span in spans)])
+
+
+def audit_training(setup: Setup) -> None:
+    columns = ["method", "ε found", "ε if Gaussian", "with a quarter of the noise"]
+    heading("Training methods that claim ε = 4", columns)
+    for method in METHODS:
+        found = audit_method(method, 4, runs=2000)
+        with noise_times(0.25):
+            faulty = audit_method(method, 4, runs=2000)
+        row([method, *_bounds(found), " and ".join(_bounds(faulty))])
+
+
+def _bounds(found: Audit) -> list[str]:
+    return [f"{found.epsilon:.2f}", f"{found.epsilon_if_gaussian:.2f}"]
+
+
+def _share(outcomes: list[bool]) -> str:
+    return f"{sum(outcomes)} of {len(outcomes)}"
+
+
+def _seconds(subject: str, backend: str) -> float:
+    classes = {"sanitizer": refimpl.Sanitizer, "encoder": refimpl.PrivacyEncoder}
+    start = time.perf_counter()
+    assert_conforms(subject, classes.get(subject) or getattr(reference, subject), backend=backend)
+    return time.perf_counter() - start

@@ -1,0 +1,36 @@
+"""refimpl against its own oracle, with the advisory properties required."""
+
+import pytest
+from hypothesis import settings
+
+import refimpl
+from refimpl.testing import assert_conforms, reference
+from refimpl.testing.subjects import SUBJECTS
+
+OURS = {"sanitizer": refimpl.Sanitizer, "encoder": refimpl.PrivacyEncoder}
+
+
+def conforms(library, subject, implementation):
+    for dtype in (name for name in library.floats if name in SUBJECTS[subject].dtypes):
+        assert_conforms(
+            subject,
+            implementation,
+            backend=library.name,
+            dtype=dtype,
+            device=library.device_name,
+            examples=settings.default.max_examples,
+            strict=True,
+        )
+
+
+@pytest.mark.parametrize("subject", SUBJECTS)
+def test_refimpl_conforms(library, subject):
+    conforms(library, subject, OURS.get(subject) or getattr(reference, subject))
+
+
+def test_the_torch_module_conforms(library):
+    if library.name != "torch":
+        pytest.skip("modules take tensors")
+    import refimpl_torch
+
+    conforms(library, "encoder", refimpl_torch.PrivacyEncoder)

@@ -1,0 +1,69 @@
+"""What rounding does in each dtype. Every tolerance is built from this."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from refimpl.dispatch import Array
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    digits: int
+    """Of the significand, in binary."""
+    max_exponent: int
+
+    @property
+    def unit(self) -> float:
+        """The largest relative error of one rounding."""
+        return 2.0**-self.digits
+
+    @property
+    def tiny(self) -> float:
+        """The smallest normal number. XLA flushes anything below it to zero."""
+        return 2.0 ** (2 - self.max_exponent)
+
+    @property
+    def largest(self) -> float:
+        return math.ldexp(1 - self.unit, self.max_exponent)
+
+    @property
+    def working(self) -> "Precision":
+        """Sums and factorisations are expected in at least float32."""
+        return self if self.digits > 24 else PRECISIONS["float32"]
+
+    def error(self, roundings: float, terms: float = 0) -> float:
+        """The worst relative error of some roundings to this dtype and a sum of `terms` terms."""
+        # The expected value, in float64, suffers as many.
+        return roundings * self.unit + terms * self.working.unit + (roundings + terms) * 2.0**-53
+
+    def round(self, values: Array) -> Array:
+        """The nearest values that the dtype holds, as float64."""
+        values = np.clip(np.asarray(values, dtype=np.float64), -self.largest, self.largest)
+        exponent = np.maximum(np.frexp(values)[1], 3 - self.max_exponent) - self.digits
+        return np.ldexp(np.rint(np.ldexp(values, -exponent)), exponent)
+
+
+PRECISIONS = {
+    precision.name: precision
+    for precision in (
+        Precision("float64", 53, 1024),
+        Precision("float32", 24, 128),
+        Precision("bfloat16", 8, 128),
+        Precision("float16", 11, 16),
+    )
+}
+
+
+def precision_of(dtype: str) -> Precision:
+    if not isinstance(dtype, str) or dtype not in PRECISIONS:
+        raise ValueError(f"dtype must be one of {', '.join(map(repr, PRECISIONS))}, not {dtype!r}")
+    return PRECISIONS[dtype]
+
+
+def norms(x: Array, axis: int | tuple[int, ...] = -1) -> Array:
+    """L2 norms, with the axes kept, whose squares neither overflow nor vanish."""
+    peak = np.abs(x).max(axis=axis, keepdims=True)
+    return peak * np.sqrt(((x / np.where(peak > 0, peak, 1)) ** 2).sum(axis=axis, keepdims=True))

@@ -1,0 +1,112 @@
+"""What a check found, as values, text and JSON."""
+
+import json
+import math
+import textwrap
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Failure:
+    """A property that does not hold, on the smallest input that was found."""
+
+    property: str
+    reason: str
+    inputs: dict[str, Any]
+    found: Any
+    expected: Any
+    tolerance: float | None
+    """Absolute. None where the values are not numbers, or must be equal."""
+    code: str
+    """Python that raises `AssertionError` for as long as the fault is there."""
+
+    def __str__(self) -> str:
+        facts = {
+            **self.inputs,
+            "found": self.found,
+            "expected": self.expected,
+            "tolerance": self.tolerance,
+        }
+        width = max(map(len, facts))
+        lines = [
+            f"{name:{width}}  " + _shown(value).replace("\n", "\n" + " " * (width + 2))
+            for name, value in facts.items()
+            if value is not None or name in self.inputs
+        ]
+        body = "\n".join([*lines, "To reproduce:", textwrap.indent(self.code, "  ")])
+        return f"{self.property}: {self.reason}\n{textwrap.indent(body, '  ')}"
+
+
+@dataclass(frozen=True, eq=False)
+class Report:
+    subject: str
+    backend: str
+    dtype: str
+    device: str
+    seed: int
+    passed: tuple[str, ...]
+    failures: tuple[Failure, ...]
+    notes: tuple[Failure, ...]
+    """Advisory properties that do not hold, such as a tight ε. They leave `ok` true."""
+    not_run: dict[str, str]
+    """The reason, by property."""
+    false_alarm_rate: float
+    """At most this chance that the statistical tests which ran fail a correct implementation."""
+
+    @property
+    def ok(self) -> bool:
+        """Every property ran, and none failed."""
+        return not self.failures and not self.not_run
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_json(self) -> str:
+        return json.dumps(_plain({"ok": self.ok, **asdict(self)}), allow_nan=False)
+
+    def __str__(self) -> str:
+        verdict = "ok" if self.ok else "FAILED" if self.failures else "NOT RUN"
+        counts = {
+            "passed": self.passed,
+            "failed": self.failures,
+            "noted": self.notes,
+            "not run": self.not_run,
+        }
+        lines = [
+            f"{self.subject} on {self.backend} {self.dtype} ({self.device}, seed {self.seed}): "
+            f"{verdict}; " + ", ".join(f"{len(v)} {name}" for name, v in counts.items() if v)
+        ]
+        if self.false_alarm_rate:
+            lines.append(f"The chance of a false alarm is at most {self.false_alarm_rate:.2g}.")
+        lines += [f"\nfailed: {failure}" for failure in self.failures]
+        for note in self.notes:
+            values = (f"{n} {_shown(getattr(note, n))}" for n in ("found", "expected"))
+            detail = f" ({', '.join(values)})" if isinstance(note.found, float) else ""
+            lines.append(f"note: {note.property} does not hold: {note.reason}{detail}")
+        for reason in dict.fromkeys(self.not_run.values()):
+            names = ", ".join(name for name, why in self.not_run.items() if why == reason)
+            lines.append(f"not run: {reason} ({names})")
+        return "\n".join(lines)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        text = np.array2string(value, separator=", ", threshold=60, floatmode="unique")
+        return text if value.size <= 60 else f"{text}, of shape {value.shape}"
+    return str(value)
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN or infinity, so those become strings."""
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist())
+    if isinstance(value, dict):
+        return {str(name): _plain(part) for name, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(part) for part in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    return value if value is None or isinstance(value, int | str) else repr(value)

@@ -1,0 +1,63 @@
+"""A subject is a list of properties, and the test vectors that go with them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from hypothesis.strategies import SearchStrategy
+
+from refimpl.testing.precision import Precision
+from refimpl.testing.trial import Expected
+
+Inputs: TypeAlias = dict[str, Any]
+"""A property's keyword arguments: Python literals and NumPy arrays."""
+Cases: TypeAlias = Callable[[Precision], Iterable[Inputs]]
+Test = TypeVar("Test", bound=Callable[..., None])
+
+
+class Vector(NamedTuple):
+    inputs: Inputs
+    outputs: dict[str, Expected]
+
+
+@dataclass(frozen=True)
+class Property:
+    name: str
+    test: Callable[..., None]
+    """Takes a `Trial` and the inputs, and raises `Violation`."""
+    strategy: Callable[[str], SearchStrategy[Inputs]] | None
+    """From a dtype. A statistical property has none: a search would multiply its false alarms."""
+    cases: Cases
+    """Tried on every run, smallest first, so that no hard case is left to chance."""
+    advisory: bool
+    """refimpl meets it, but a sound implementation need not: it fails only a strict check."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    vectors: Callable[[Precision], Iterable[Vector]]
+    dtypes: tuple[str, ...] = ("float64", "float32", "bfloat16")
+    properties: dict[str, Property] = field(default_factory=dict)
+
+    def holds(
+        self,
+        strategy: Callable[[str], SearchStrategy[Inputs]] | None = None,
+        cases: Cases | None = None,
+        *,
+        advisory: bool = False,
+    ) -> Callable[[Test], Test]:
+        """List a function as a property. With no source of inputs it is run once, on none."""
+        fixed = cases or (lambda precision: [] if strategy else [{}])
+
+        def add(test: Test) -> Test:
+            self.properties[test.__name__] = Property(
+                test.__name__, test, strategy, fixed, advisory
+            )
+            return test
+
+        return add
+
+
+def each(name: str, *values: Any) -> Cases:
+    """The cases of a property with one input."""
+    return lambda precision: [{name: value} for value in values]

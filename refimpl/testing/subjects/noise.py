@@ -1,0 +1,86 @@
+"""f(x, scale): x plus independent N(0, scale²) noise, fresh on every call."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from refimpl.testing import gaussianity
+from refimpl.testing.gaussianity import Sample
+from refimpl.testing.precision import Precision
+from refimpl.testing.subject import Inputs, Subject, Vector, each
+from refimpl.testing.trial import Expected, Trial, Violation, require_close
+
+
+def _cases(precision: Precision) -> Iterator[Inputs]:
+    """x runs evenly from −reach to reach. The last case resolves a scale to 0.5 %."""
+    for shape, calls, scale, reach in (
+        ((1,), 300, 1.0, 0.0),
+        ((3, 5), 150, 0.25, 1.0),
+        ((2, 17, 17), 30, 1e-9, 0.0),
+        ((4099,), 16, 1e6, 4e6),
+        ((257, 1031), 4, 3.0, 0.0),
+    ):
+        yield {"shape": shape, "calls": calls, "scale": scale, "reach": reach}
+
+
+def _sample(trial: Trial, shape: tuple[int, ...], calls: int, scale: float, reach: float) -> Sample:
+    x = trial.precision.round(np.linspace(-reach, reach, math.prod(shape)).reshape(shape))
+    found = np.stack([trial.output(x, scale, shape=shape) for _ in range(calls)])
+    return Sample.of(found, x, scale, trial.precision)
+
+
+def _vectors(precision: Precision) -> Iterator[Vector]:
+    """Noise has no one right value: these are statistics of `count` draws, added to zeros."""
+    shares, slack = stats.norm.cdf(gaussianity.THRESHOLDS), precision.error(4)
+    moved = stats.norm.cdf(gaussianity.THRESHOLDS * (1 - 2 * slack)) - shares
+    for count, scale in ((10_000, 1e-3), (1_000_000, 3.0)):
+        low, high = gaussianity.spread_limits(count)
+        counts = np.array(gaussianity.tail_counts(count))
+        mean = stats.norm.isf(gaussianity.FALSE_ALARM / 2) / math.sqrt(count) + slack
+        yield Vector(
+            {"count": count, "scale": scale, "thresholds": scale * gaussianity.THRESHOLDS},
+            {
+                "mean": Expected(0.0, scale * mean),
+                "root_mean_square": Expected(scale, scale * (max(1 - low, high - 1) + slack)),
+                "share_below": Expected(shares, abs(counts / count - shares).max(0) + 2 * moved),
+            },
+        )
+
+
+SUBJECT = Subject(_vectors)
+
+
+@SUBJECT.holds(cases=_cases)
+def has_the_stated_scale(trial: Trial, **case: Any) -> None:
+    gaussianity.require_scale(trial, "the noise", _sample(trial, **case))
+
+
+@SUBJECT.holds(cases=_cases)
+def is_gaussian(trial: Trial, **case: Any) -> None:
+    gaussianity.require_shape(trial, "the noise", _sample(trial, **case))
+
+
+@SUBJECT.holds(cases=_cases)
+def is_independent_across_entries_and_calls(trial: Trial, **case: Any) -> None:
+    gaussianity.require_independence(trial, "the noise", _sample(trial, **case))
+
+
+@SUBJECT.holds()
+def a_scale_of_zero_adds_nothing(trial: Trial) -> None:
+    x = np.arange(15.0).reshape(3, 5)
+    require_close("the result", trial.output(x, 0.0, shape=x.shape), Expected(x, 0.0))
+
+
+@SUBJECT.holds(cases=each("scale", math.inf, math.nan, -1.0))
+def a_bad_scale_never_releases_the_input(trial: Trial, scale: float) -> None:
+    """It may raise, or return values that are not finite, or take the scale's magnitude."""
+    x = np.zeros((3, 5))
+    try:
+        result = trial.call(trial.implementation, x, scale)
+    except Exception:
+        return
+    if np.array_equal(found := trial.read(result, x.shape, finite=False), x):
+        raise Violation("added no noise", found, "an error")

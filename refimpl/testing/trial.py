@@ -1,0 +1,115 @@
+"""One implementation under test: calling it, reading what it returns, and comparing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from array_api_compat import device, is_array_api_obj
+
+from refimpl.dispatch import Array, backend_of, to_host
+from refimpl.testing.target import Target
+
+
+@dataclass
+class Violation(Exception):
+    reason: str
+    found: Any = None
+    expected: Any = None
+    tolerance: float | None = None
+
+
+class Expected(NamedTuple):
+    values: Array
+    tolerance: Array
+    """Absolute, and broadcast against `values`."""
+
+
+class Trial:
+    def __init__(self, implementation: Any, target: Target) -> None:
+        self.implementation, self.target, self.precision = implementation, target, target.precision
+        self.false_alarm_rate = 0.0
+
+    def output(self, *arguments: Any, shape: tuple[int, ...]) -> Array:
+        """What the implementation returns for host `arguments`, on the host."""
+        return self.read(self.call(self.implementation, *arguments), shape)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Hand `function` the target's copy of each host array, and see that it changes none."""
+        handed: list[tuple[int, Array, Array]] = []
+
+        def convert(position: int, value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(convert(position, part) for part in value)
+            if not isinstance(value, np.ndarray):
+                return value
+            array = self.target.array(value)
+            handed.append((position, array, to_host(array).copy()))
+            return array
+
+        result = function(*(convert(i, value) for i, value in enumerate(arguments, start=1)))
+        for position, array, before in handed:
+            if (after := to_host(array)).tobytes() != before.tobytes():
+                raise Violation(f"changed its input (argument {position})", after.copy(), before)
+        return result
+
+    def read(self, result: Any, shape: tuple[int, ...], *, finite: bool = True) -> Array:
+        """`result` in float64 on the host, if it is the target's kind of array."""
+        wanted = self.target.backend.name
+        if not is_array_api_obj(result) or backend_of(result).name != wanted:
+            raise Violation("returned a wrong type", type(result).__name__, f"a {wanted} array")
+        if tuple(result.shape) != shape:
+            raise Violation("returned a wrong shape", tuple(result.shape), shape)
+        if result.dtype != self.target.dtype:
+            raise Violation("returned a wrong dtype", str(result.dtype), self.precision.name)
+        if self.target.device is not None and device(result) != self.target.device:
+            raise Violation("returned a wrong device", str(device(result)), str(self.target.device))
+        values = np.array(to_host(result), dtype=np.float64)
+        if finite and not np.isfinite(values).all():
+            what = "NaN" if np.isnan(values).any() else "an infinity"
+            raise Violation(f"returned {what}", values, "finite values")
+        return values
+
+
+def number(result: Any) -> float:
+    """A scalar result, which may be infinite."""
+    if tuple(getattr(result, "shape", ())):
+        raise Violation("returned a wrong shape", tuple(result.shape), ())
+    if isinstance(result, bool) or not hasattr(result, "__float__"):
+        raise Violation("returned a wrong type", type(result).__name__, "a number")
+    if np.isnan(value := float(result)):
+        raise Violation("returned NaN", value, "a number")
+    return value
+
+
+def require_close(what: str, found: Array, expected: Expected) -> None:
+    excess = np.abs(found - expected.values) - expected.tolerance
+    _require(f"{what} is wrong", excess, found, *expected)
+
+
+def require_at_most(what: str, found: Array, bound: Array, tolerance: Array) -> None:
+    _require(f"{what} is too large", found - bound - tolerance, found, bound, tolerance)
+
+
+def require_at_least(what: str, found: Array, bound: Array, tolerance: Array) -> None:
+    _require(f"{what} is too small", bound - found - tolerance, found, bound, tolerance)
+
+
+def require_refusal(what: str, call: Callable[[], Any], kind: type[Exception] = Exception) -> None:
+    try:
+        call()
+    except Violation:
+        raise
+    except kind:
+        return
+    raise Violation(f"accepted {what}", "no error", kind.__name__)
+
+
+def _require(reason: str, excess: Array, *values: Array) -> None:
+    """Report the worst entry. A NaN never passes."""
+    excess, *arrays = np.broadcast_arrays(excess, *values)
+    if not np.all(excess <= 0):
+        index = tuple(map(int, np.unravel_index(excess.argmax(), excess.shape)))
+        found, expected, tolerance = (float(array[index]) for array in arrays)
+        place = f" at {list(index)}" if excess.size > 1 else ""
+        raise Violation(reason + place, found, expected, tolerance)

@@ -1,0 +1,55 @@
+"""Test vectors for other languages: the fixed cases, their results and their tolerances."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from refimpl import container
+from refimpl.testing.precision import precision_of
+from refimpl.testing.subjects import SUBJECTS
+
+KIND = "TestVectors"
+
+
+def write_vectors(folder: Path, dtypes: Iterable[str]) -> list[Path]:
+    """SUBJECT.DTYPE.json and .safetensors, with the same contents. Each file is whole or absent."""
+    files = {f"{name}.{dtype}": _contents(name, dtype) for dtype in dtypes for name in SUBJECTS}
+    folder.mkdir(parents=True, exist_ok=True)
+    written = []
+    for stem, (document, contents) in files.items():
+        written += [folder / f"{stem}.json", folder / f"{stem}.safetensors"]
+        container.write_atomically(written[-2], json.dumps(document, allow_nan=False).encode())
+        container.write(written[-1], contents)
+    return written
+
+
+def _contents(subject: str, dtype: str) -> tuple[dict[str, Any], container.Contents]:
+    cases, tensors = [], {}
+    for i, (inputs, outputs) in enumerate(SUBJECTS[subject].vectors(precision_of(dtype))):
+        parts = {
+            "inputs": inputs,
+            "expected": {name: values for name, (values, _) in outputs.items()},
+            "tolerance": {
+                name: np.broadcast_to(tolerance, np.shape(values))
+                for name, (values, tolerance) in outputs.items()
+            },
+        }
+        cases.append(
+            {
+                part: {name: np.asarray(value).tolist() for name, value in values.items()}
+                for part, values in parts.items()
+            }
+        )
+        for part, values in parts.items():
+            for name, value in values.items():
+                text = isinstance(value, str)
+                tensors[f"{i}/{part}/{name}"] = (
+                    np.frombuffer(value.encode(), np.uint8) if text else np.asarray(value)
+                )
+    config = {"subject": subject, "dtype": dtype}
+    header = {"format_version": container.FORMAT_VERSION, "kind": KIND, **config}
+    sections = {"config": {**config, "cases": len(cases)}}
+    return {**header, "cases": cases}, container.Contents(KIND, tensors, sections)
