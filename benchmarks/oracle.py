@@ -1,5 +1,6 @@
 """The oracle: its verdicts over many seeds, its time, and the audit of ε."""
 
+import multiprocessing
 import time
 from functools import partial
 from unittest import mock
@@ -9,7 +10,6 @@ import numpy as np
 import refimpl
 from benchmarks.datasets import Setup
 from benchmarks.measure import heading, row
-from benchmarks.memory import in_new_process
 from refimpl.accounting import calibrate_mu
 from refimpl.dispatch import BACKEND_NAMES
 from refimpl.testing import Audit, assert_conforms, audit, check, reference, search
@@ -47,7 +47,8 @@ def verdicts(setup: Setup) -> None:
 def check_time(setup: Setup) -> None:
     heading("A default check of refimpl in a new process, seconds", ["subject", *BACKEND_NAMES])
     for subject in SUBJECTS:
-        times = (in_new_process(_seconds, subject, backend) for backend in BACKEND_NAMES)
+        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+            times = [pool.apply(_seconds, (subject, backend)) for backend in BACKEND_NAMES]
         row([subject, *(f"{seconds:.1f}" for seconds in times)])
 
 
