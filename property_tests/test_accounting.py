@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from refimpl import Budget, BudgetExceededError, Sanitizer
 from refimpl.accounting import calibrate_mu, gaussian_delta, gaussian_epsilon
+from refimpl.accounting.gaussian import rdp_epsilon
 from refimpl.testing.subjects.epsilon import true_delta
 
 
@@ -33,6 +34,18 @@ def epsilon_of(steps, sigma, delta, accountant):
 def test_delta_is_never_understated(mu, epsilon):
     truth = true_delta(mu, epsilon)
     assert truth <= gaussian_delta(mu, epsilon) <= truth * (1 + 1e-3) + 1e-300
+
+
+@given(log_uniform(1e2, 1e6), st.floats(0, 10))
+def test_delta_is_never_understated_where_large_terms_cancel(mu, tail):
+    epsilon = mu * (mu / 2 + tail)
+    assert true_delta(mu, epsilon) <= gaussian_delta(mu, epsilon)
+
+
+@given(log_uniform(1e-4, 1e3), deltas)
+def test_the_rdp_formula_is_rounded_up(mu, delta):
+    with mpmath.workdps(80):
+        assert rdp_epsilon(mu, delta) >= mu * (mu / 2 + mpmath.sqrt(-2 * mpmath.log(delta)))
 
 
 @given(log_uniform(1e-4, 1e3), deltas)

@@ -16,6 +16,7 @@ SETTINGS = """
 [tool.mutmut]
 source_paths = ["refimpl"]
 only_mutate = ["refimpl/mechanisms/*", "refimpl/accounting/*"]
+timeout_multiplier = 3.0
 also_copy = ["conftest.py", "property_tests"]
 pytest_add_cli_args_test_selection = [
     "tests/test_mechanisms.py",
@@ -48,7 +49,7 @@ def main(folder):
     for name, text in (("pyproject.toml", SETTINGS), ("conftest.py", NO_SHRINKING)):
         with open(Path(folder, name), "a") as file:
             file.write(text)
-    # mutmut forks, which JAX does not survive.
+    # mutmut forks, which is not safe once JAX has started its threads.
     environment = os.environ | {"REFIMPL_TEST_ON": "numpy cpu"}
     mutmut = [sys.executable, "-m", "mutmut"]
     subprocess.check_call([*mutmut, "run", "--max-children=1"], cwd=folder, env=environment)

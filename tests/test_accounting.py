@@ -92,6 +92,14 @@ def test_a_fit_that_fails_after_a_release_stays_paid_for(blobs, monkeypatch):
     assert budget.spent == pytest.approx(1)
 
 
+def test_a_refund_returns_its_own_cost_alone_and_frees_no_stream_in_use():
+    budget = Budget(5, 1e-5)
+    refunded, kept = budget._reserve(0.1), budget._reserve(0.5)
+    budget._refund(refunded)
+    assert budget.spent == pytest.approx(gaussian_epsilon(0.5, 1e-5))
+    assert budget._reserve(0.1).stream != kept.stream
+
+
 def test_copies_are_the_same_ledger():
     budget = Budget(1, 1e-5)
     assert copy.copy(budget) is copy.deepcopy(budget) is clone(model_on(budget)).budget is budget

@@ -6,8 +6,11 @@ import warnings
 
 import numpy as np
 import pytest
+from randomgen import ChaCha
 
 from refimpl import NoiseKey, Sanitizer, clip, clip_rows, noisy, project_psd
+from refimpl.mechanisms.clipping import shrink_rows
+from refimpl.mechanisms.noise import add_symmetric_noise, secret_bytes
 
 ZEROS = np.zeros(8)
 STATS = np.eye(3), np.ones(3)
@@ -18,6 +21,14 @@ def test_clip_takes_the_whole_array_and_clip_rows_each_row():
     np.testing.assert_allclose(clip_rows(x), [[0.6, 0.8], [0, 0], [0.3, 0.4]])
     np.testing.assert_allclose(clip(x, 2), 2 * np.array(x) / np.linalg.norm(x))
     assert clip(-3.0) == pytest.approx(-1)
+    np.testing.assert_allclose(clip_rows([3, 4]), [0.6, 0.8])
+    with pytest.raises(ValueError, match="scalar"):
+        clip_rows(3.0)
+
+
+def test_a_row_that_is_not_finite_moves_no_other_row():
+    x = np.array([[np.nan, 1], [0.3, 0.4]])
+    np.testing.assert_array_equal(shrink_rows(x, 1.0, 1.0), [[0, 0], [0.3, 0.4]])
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0)])
@@ -36,6 +47,12 @@ def test_a_value_that_is_not_finite_is_refused_with_its_place(
     x[2, 1] = value
     with pytest.raises(ValueError, match=f"row 2 of x has {word} in column 1"):
         mechanism(library.array(x))
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 3)])
+def test_a_nan_is_never_released_through_the_noise(shape):
+    with pytest.raises(ValueError, match="NaN"):
+        noisy(np.full(shape, np.nan), 1, NoiseKey())
 
 
 @pytest.mark.parametrize("bound", [0, -1, math.inf, math.nan])
@@ -94,6 +111,30 @@ def test_unseeded_noise_never_repeats_across_calls_copies_pickles_or_forks():
     assert len(np.unique(draws)) == np.size(draws)
 
 
+def test_an_unseeded_draw_is_chacha20_under_256_bits_from_the_system(monkeypatch):
+    monkeypatch.setattr("secrets.randbits", lambda count: 2**count - 1)
+    expected = np.random.Generator(ChaCha(key=2**256 - 1, rounds=20)).bytes(32)
+    assert secret_bytes(32, NoiseKey()) == expected
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 3, 3), (2, 1, 1), (3, 3)])
+@pytest.mark.parametrize("scale", [0.5, 1, 2])
+def test_symmetric_noise_reaches_every_entry(shape, scale):
+    assert add_symmetric_noise(np.zeros(shape), scale, NoiseKey()).all()
+
+
+def test_symmetric_noise_leaves_no_difference_between_mirrored_entries_in_the_clear():
+    noised = add_symmetric_noise(np.array([[0.0, 5], [1, 0]]), 1e-9, NoiseKey())
+    assert noised[0, 1] == noised[1, 0] == pytest.approx(3)
+
+
+def test_the_defaults_are_dp_transfers():
+    sanitizer = Sanitizer(1)
+    assert (sanitizer.max_norm, sanitizer.num_classes, sanitizer.sigmas) == (1, 1000, [0, 0])
+    sanitizer.set_sigmas(1, 1e-5)
+    assert sanitizer.sigmas[0] == sanitizer.sigmas[1]
+
+
 def test_the_rdp_formula():
     beta = 10 / 2**2 + 10 / 3**2
     expected = beta / 2 + math.sqrt(2 * beta * math.log(1e5))
@@ -135,8 +176,8 @@ def test_every_call_and_refresh_moves_the_stream_on():
 def test_noising_more_classes_than_were_paid_for_warns():
     sanitizer = Sanitizer(2, num_classes=2, s1=1, s2=1)
     with warnings.catch_warnings(action="error"):
-        for _ in range(2):
-            sanitizer.apply_noise((np.zeros((2, 3, 3)), np.zeros((2, 3))))
+        for stats in (STATS, (np.zeros((2, 3, 3)), np.zeros((2, 3))), STATS):
+            sanitizer.apply_noise(stats)
     with pytest.warns(UserWarning, match="no longer holds"):
         sanitizer.apply_noise(STATS)
 
