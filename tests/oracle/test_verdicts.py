@@ -27,6 +27,11 @@ def test_a_planted_fault_is_caught_and_its_code_reproduces_it(fault, monkeypatch
         exec(failure.code, {"implementation": fault.implementation})
 
 
+def test_the_fixed_cases_alone_catch_every_fault_so_no_seed_can_miss_one():
+    reports = {f: check(f.subject, f.implementation, only=f.property, examples=0) for f in FAULTS}
+    assert [fault.name for fault, report in reports.items() if not report.failures] == []
+
+
 def test_each_required_property_has_a_fault_that_it_catches():
     required = {
         (subject, name)

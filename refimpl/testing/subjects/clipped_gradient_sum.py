@@ -54,6 +54,7 @@ def _cases(precision: Precision) -> Iterator[Inputs]:
         ([[0], [0]], [[1 / huge]], [0], 1.0),
         ([[1000], [-1000]], [[1]], [1], 1.0),
         ([[0], [0]], [[4], [-1]], [0, 0], 1.0),
+        ([[0], [0]], [[2], [-8]], [0, 0], 1.0),  # the last row turns an unclipped sum round
         (rng.normal(size=(4, 7)), rng.normal(size=(3, 7)), [3, 0, 3], 2.0),
         (rng.normal(size=(3, 4)), rng.normal(size=(1031, 4)), rng.integers(3, size=1031), 0.5),
         (rng.normal(size=(20, 131)) / 8, rng.normal(size=(2, 131)), [19, 1], 0.5),

@@ -83,6 +83,13 @@ def _targets(dtype: str) -> st.SearchStrategy[Inputs]:
     )
 
 
+def _fixed_targets(precision: Precision) -> Iterator[Inputs]:
+    for accountant in ("rdp", "exact"):
+        for steps, target, ratio in ((1, 1.0, 1.0), (100, 8.0, 0.25)):
+            aim = {"target": target, "delta": 1e-5, "ratio": ratio}
+            yield {"steps": steps, **aim, "accountant": accountant}
+
+
 def _statistics(dtype: str) -> st.SearchStrategy[Inputs]:
     return st.fixed_dictionaries({"x": square_matrices(dtype) | square_matrices(dtype, stack=True)})
 
@@ -147,7 +154,7 @@ def epsilon_is_infinite_without_noise_or_clipping(trial: Trial, change: Inputs) 
         raise Violation("epsilon is finite", found, math.inf)
 
 
-@SUBJECT.holds(_targets)
+@SUBJECT.holds(_targets, _fixed_targets)
 def sigmas_land_just_below_the_target(
     trial: Trial, steps: int, target: float, delta: float, ratio: float, accountant: str
 ) -> None:
