@@ -1,4 +1,7 @@
-"""A class with the constructor and members of `refimpl.Sanitizer`."""
+"""A class with the constructor and members of `refimpl.Sanitizer`.
+
+The properties share their shapes where they can, since JAX compiles for each.
+"""
 
 import contextlib
 import copy
@@ -55,7 +58,7 @@ def _build(trial: Trial, steps: int, accountant: str = "rdp", **settings: Any) -
 
 def _draw(trial: Trial, sanitizer: Any) -> bytes:
     """Enough noise that two independent draws are never equal."""
-    return bytes(noised(trial, sanitizer, np.eye(32), np.zeros(32))[1].tobytes())
+    return bytes(noised(trial, sanitizer, np.eye(12), np.zeros(12))[1].tobytes())
 
 
 def _noisy(trial: Trial, **settings: Any) -> Any:
@@ -90,8 +93,13 @@ def _fixed_targets(precision: Precision) -> Iterator[Inputs]:
             yield {"steps": steps, **aim, "accountant": accountant}
 
 
-def _statistics(dtype: str) -> st.SearchStrategy[Inputs]:
-    return st.fixed_dictionaries({"x": square_matrices(dtype) | square_matrices(dtype, stack=True)})
+def _hessians(dtype: str) -> st.SearchStrategy[Inputs]:
+    return st.fixed_dictionaries({"x": square_matrices(dtype)})
+
+
+def _fixed_hessians(precision: Precision) -> Iterator[Inputs]:
+    yield from (case for case in project_psd.cases(precision) if len(case["x"]) <= 3)
+    yield {"x": precision.round(np.random.default_rng(0).normal(size=(2, 5, 5)))}
 
 
 def _vectors(precision: Precision) -> Iterator[Vector]:
@@ -124,13 +132,13 @@ def adds_fresh_gaussian_noise_of_the_stated_scales(trial: Trial, **case: Any) ->
     gaussianity.require_independence(trial, what, together)
 
 
-@SUBJECT.holds(_statistics, project_psd.cases)
+@SUBJECT.holds(_hessians, _fixed_hessians)
 def projects_the_hessian(trial: Trial, x: Array) -> None:
     found, _ = noised(trial, _noisy(trial, num_classes=4, s1=0), x, np.zeros(x.shape[:-1]))
     require_close("the Hessian at s1 = 0", found, project_psd.expected(x, trial.precision))
 
 
-@SUBJECT.holds(cases=each("shape", (12, 12), (3, 5, 5)))
+@SUBJECT.holds(cases=each("shape", (12, 12), (2, 5, 5)))
 def projects_after_the_noise(trial: Trial, shape: tuple[int, ...]) -> None:
     x = np.zeros(shape)
     found, _ = noised(trial, _noisy(trial, num_classes=4, s1=2.0), x, x[..., 0])
@@ -263,9 +271,9 @@ def wrong_stats_are_refused(trial: Trial, shapes: list[tuple[int, ...]]) -> None
 @SUBJECT.holds()
 def warns_past_its_steps(trial: Trial) -> None:
     sanitizer = trial.implementation(3, num_classes=2, s1=1.0, s2=1.0)
-    for classes, total in ((2, 2), (2, 4), (1, 5), (1, 6), (1, 7)):
+    for shape, total in (((2, 5), 2), ((2, 5), 4), ((3,), 5), ((3,), 6), ((3,), 7)):
         with warnings.catch_warnings(record=True, action="always") as caught:
-            noised(trial, sanitizer, np.zeros((classes, 3, 3)), np.zeros((classes, 3)))
+            noised(trial, sanitizer, np.zeros((*shape, shape[-1])), np.zeros(shape))
         warned = any(not issubclass(w.category, DeprecationWarning | FutureWarning) for w in caught)
         if warned != (total > 6):
             raise Violation(f"after {total} of 6 classes, whether it warned", warned, total > 6)
