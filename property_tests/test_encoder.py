@@ -17,8 +17,7 @@ from refimpl.accounting import gaussian_epsilon
 from refimpl.dispatch import BACKEND_NAMES, to_host
 from refimpl.encoder.gelu import gelu
 from refimpl.testing import strategies
-from refimpl.testing.precision import PRECISIONS
-from refimpl.testing.subjects import encoder_network
+from refimpl.testing.subjects.encoder_network import by_the_definition
 
 fewer = settings(max_examples=settings.default.max_examples // 3)
 seeds = st.integers(0, 2**70)
@@ -57,10 +56,6 @@ def random_encoder(api, config, seed):
 
 def vectors(shape, width, seed):
     return np.random.default_rng(seed).normal(size=(*shape, width))
-
-
-def by_the_definition(x, weights, config):
-    return encoder_network.expected(x, weights, config, PRECISIONS["float32"]).values
 
 
 @pytest.mark.parametrize(("dtype", "roundings"), [("float32", 4), ("float64", 64)])

@@ -131,8 +131,8 @@ def _best_event(scores: Array, bound: Bound) -> _Event:
         ordered = np.sort((2 * sign - 1) * scores[:, score], axis=-1)
         likely, unlikely = ordered[side], ordered[1 - side]
         thresholds = np.concatenate([likely[-ranks], np.nextafter(unlikely[-ranks], np.inf)])
-        hits = (runs - values.searchsorted(thresholds) for values in (likely, unlikely))
-        values = bound(*_chances(next(hits), next(hits), runs, _CHOOSING_RISK))
+        hits = runs - likely.searchsorted(thresholds), runs - unlikely.searchsorted(thresholds)
+        values = bound(*_chances(*hits, runs, _CHOOSING_RISK))
         best = int(values.argmax())
         candidates.append((values[best], _Event(score, 2 * sign - 1, thresholds[best], side)))
     return max(candidates)[1]

@@ -50,9 +50,12 @@ def _input(
     return precision.round(np.random.default_rng(seed + 1).normal(size=(*shape, config["dim"])))
 
 
+def _call(trial: Trial, encoder: Any, *arguments: Array) -> Any:
+    return trial.call(encoder if callable(encoder) else encoder.forward, *arguments)
+
+
 def _encode(trial: Trial, encoder: Any, x: Array, *mask: Array, finite: bool = True) -> Array:
-    function = encoder if callable(encoder) else encoder.forward
-    return trial.read(trial.call(function, x, *mask), x.shape, finite=finite)
+    return trial.read(_call(trial, encoder, x, *mask), x.shape, finite=finite)
 
 
 def _modes(precision: Precision) -> Iterator[Inputs]:
@@ -196,8 +199,7 @@ def wrong_sizes_are_refused(trial: Trial) -> None:
         "hidden_dim < dim without the skip", lambda: _build(trial, narrow, 0), ValueError
     )
     encoder = _build(trial, narrow | {"use_skip": True}, 0)
-    function = encoder if callable(encoder) else encoder.forward
-    require_refusal("a wrong width", lambda: trial.call(function, np.ones((3, 2))))
+    require_refusal("a wrong width", lambda: _call(trial, encoder, np.ones((3, 2))))
 
 
 def _require_config(what: str, encoder: Any, config: Inputs) -> None:

@@ -14,6 +14,10 @@ from refimpl.testing.target import CannotRun
 from refimpl.testing.trial import Expected, Violation
 
 
+def by_the_definition(x: Array, weights: Inputs, config: Inputs) -> Array:
+    return _forward(x, weights, config, lambda value, size, terms: value)
+
+
 def expected(x: Array, weights: Inputs, config: Inputs, precision: Precision) -> Expected:
     """The conditioning is measured, since a bound through every layer would allow anything.
 
@@ -25,7 +29,7 @@ def expected(x: Array, weights: Inputs, config: Inputs, precision: Precision) ->
     def moved(value: Array, size: Array, terms: int) -> Array:
         return value + rng.choice([-1, 1], value.shape) * size * precision.error(1, terms + 2)
 
-    exact = _forward(x, weights, config, lambda value, size, terms: value)
+    exact = by_the_definition(x, weights, config)
     passes = _forward(np.broadcast_to(x, (16, *x.shape)), weights, config, moved)
     change = np.abs(passes - exact).max(axis=0).max(axis=-1, keepdims=True)
     return Expected(exact, 4 * change + precision.tiny)

@@ -32,7 +32,7 @@ def require_psd(what: str, found: Array, allowed: Array) -> None:
     require_at_least(f"the lowest eigenvalue of {what}", lowest, 0.0, allowed)
 
 
-def _matrices(dtype: str) -> st.SearchStrategy[Inputs]:
+def matrices(dtype: str) -> st.SearchStrategy[Inputs]:
     return st.fixed_dictionaries({"x": square_matrices(dtype)})
 
 
@@ -68,12 +68,12 @@ def _vectors(precision: Precision) -> Iterator[Vector]:
 SUBJECT = Subject(_vectors, dtypes=tuple(PRECISIONS))
 
 
-@SUBJECT.holds(_matrices, cases)
+@SUBJECT.holds(matrices, cases)
 def the_result_is_positive_semidefinite(trial: Trial, x: Array) -> None:
     require_psd("the result", trial.output(x, shape=x.shape), tolerance(x, trial.precision))
 
 
-@SUBJECT.holds(_matrices, cases)
+@SUBJECT.holds(matrices, cases)
 def matches_the_definition(trial: Trial, x: Array) -> None:
     require_close("the result", trial.output(x, shape=x.shape), expected(x, trial.precision))
 
@@ -83,7 +83,7 @@ def projects_each_matrix_of_a_stack(trial: Trial, x: Array) -> None:
     matches_the_definition(trial, x)
 
 
-@SUBJECT.holds(_matrices, cases, advisory=True)
+@SUBJECT.holds(matrices, cases, advisory=True)
 def the_result_is_exactly_symmetric(trial: Trial, x: Array) -> None:
     found = trial.output(x, shape=x.shape)
     require_close("the transpose", found.mT, Expected(found, 0.0))

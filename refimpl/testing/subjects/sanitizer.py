@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from refimpl.dispatch import Array
 from refimpl.testing import gaussianity
 from refimpl.testing.precision import Precision
-from refimpl.testing.strategies import clipping_problems, log_uniform, square_matrices
+from refimpl.testing.strategies import clipping_problems, log_uniform
 from refimpl.testing.subject import Inputs, Subject, Vector, each
 from refimpl.testing.subjects import clip_rows, epsilon, project_psd, sanitizer_noise
 from refimpl.testing.subjects.sanitizer_noise import noised
@@ -93,10 +93,6 @@ def _fixed_targets(precision: Precision) -> Iterator[Inputs]:
             yield {"steps": steps, **aim, "accountant": accountant}
 
 
-def _hessians(dtype: str) -> st.SearchStrategy[Inputs]:
-    return st.fixed_dictionaries({"x": square_matrices(dtype)})
-
-
 def _fixed_hessians(precision: Precision) -> Iterator[Inputs]:
     yield from (case for case in project_psd.cases(precision) if len(case["x"]) <= 3)
     yield {"x": precision.round(np.random.default_rng(0).normal(size=(2, 5, 5)))}
@@ -132,7 +128,7 @@ def adds_fresh_gaussian_noise_of_the_stated_scales(trial: Trial, **case: Any) ->
     gaussianity.require_independence(trial, what, together)
 
 
-@SUBJECT.holds(_hessians, _fixed_hessians)
+@SUBJECT.holds(project_psd.matrices, _fixed_hessians)
 def projects_the_hessian(trial: Trial, x: Array) -> None:
     found, _ = noised(trial, _noisy(trial, num_classes=4, s1=0), x, np.zeros(x.shape[:-1]))
     require_close("the Hessian at s1 = 0", found, project_psd.expected(x, trial.precision))
@@ -149,9 +145,7 @@ def projects_after_the_noise(trial: Trial, shape: tuple[int, ...]) -> None:
 @SUBJECT.holds(_settings, _fixed_settings)
 def epsilon_follows_its_formula(trial: Trial, delta: float, **settings: Any) -> None:
     found = number(_build(trial, **settings).compute_epsilon(delta))
-    truth, tolerance = _expected_epsilon(
-        delta=delta, precision=trial.precision, **{"accountant": "rdp", **settings}
-    )
+    truth, tolerance = _expected_epsilon(delta=delta, precision=trial.precision, **settings)
     require_at_least("epsilon", found, truth, tolerance)
     require_at_most("epsilon", found, truth, tolerance + _CALIBRATION * truth)
 
