@@ -65,6 +65,20 @@ def test_gelu_is_exact_up_to_rounding(dtype, roundings):
     assert np.all(abs(gelu(x) - exact) <= roundings * np.finfo(dtype).eps * abs(x))
 
 
+@fewer
+@given(configs, seeds)
+def test_a_new_encoder_is_the_identity_more_closely_than_the_oracle_asks(
+    api, library, config, seed
+):
+    encoder = api.place(api.package.PrivacyEncoder(**config, seed=seed))
+    x = library.array(vectors((2, 5), config["dim"], seed))
+    error = abs(library.host(encoder(x)) - library.host(x)).max()
+    if config["identity_init"]:
+        assert error <= (0 if config["use_skip"] else 4e-6)
+    else:
+        assert error > 1e-4
+
+
 @pytest.mark.parametrize("backend", BACKEND_NAMES)
 def test_a_long_input_on_any_backend_gives_the_definition(api, library, backend):
     pytest.importorskip(backend)

@@ -10,7 +10,8 @@ from scipy import stats
 import refimpl
 from refimpl.mechanisms.clipping import unit_rows
 from refimpl.testing import strategies
-from refimpl.testing.precision import norms
+from refimpl.testing.precision import PRECISIONS, norms
+from refimpl.testing.subjects import clip_rows
 
 FALSE_ALARM = 1e-7
 
@@ -28,6 +29,19 @@ def test_clip_is_clip_rows_on_the_whole_array(library, data):
     assert (type(clipped), clipped.dtype, clipped.shape) == (type(x), x.dtype, x.shape)
     as_one_row = refimpl.clip_rows(library.array(values.reshape(1, -1), dtype), bound)
     np.testing.assert_array_equal(library.host(clipped).ravel(), library.host(as_one_row)[0])
+
+
+@given(st.data())
+def test_clipping_is_closer_to_the_definition_than_the_oracle_asks(library, data):
+    dtype = data.draw(st.sampled_from(library.floats))
+    x, bound = data.draw(strategies.clipping_problems(dtype, full_range=True)).values()
+    info = library.finfo(dtype)
+    np.testing.assert_allclose(
+        library.host(refimpl.clip_rows(library.array(x, dtype), bound)),
+        clip_rows.expected(x, bound, PRECISIONS[dtype]).values,
+        rtol=2 * float(info.eps) + 1e-13,
+        atol=float(info.smallest_normal),  # XLA flushes anything smaller to zero
+    )
 
 
 @given(strategies.rows(full_range=True))
