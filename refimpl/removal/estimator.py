@@ -3,8 +3,7 @@
 import os
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
@@ -21,10 +20,7 @@ from refimpl.dispatch import (
     Array,
     Backend,
     backend_of,
-    choose_backend,
-    constant,
     give_back,
-    hand_over,
     load_backend,
     result_dtype,
     sharding_of,
@@ -35,14 +31,13 @@ from refimpl.linear.record import fill_head, head_contents
 from refimpl.mechanisms.keys import NoiseKey, key_on_stream, require_eager
 from refimpl.removal import class_weight as weighting
 from refimpl.removal import id_warnings, old_pickles, overwriting, publication, record
-from refimpl.removal.blocks import block_rows, into_blocks
 from refimpl.removal.certificate import Certificate, Guarantee, Id, weights_hash
 from refimpl.removal.ids import request_ids, row_ids
 from refimpl.removal.ledger import Ledger
 from refimpl.removal.memory import require_room
-from refimpl.removal.objective import Objective
 from refimpl.removal.retained import Retained
 from refimpl.removal.settings import check_scale, linear_head_guarantee
+from refimpl.removal.solving import computing, objective_on
 from refimpl.removal.state import RemovalReport, RemovalState
 
 
@@ -180,14 +175,14 @@ class RemovableClassifier(LinearClassifier):
         check_scale(guarantee, rows.x)
         index_ignored = id_warnings.check_index(X, y, ids)
         id_warnings.warn_of_look_alikes(rows)
-        with self._lock, self._computing(x) as backend:
+        with self._lock, computing(x, self.backend) as backend:
             earlier = self._earlier
             if (old := self._state) is not None:
                 earlier += old.ledger
                 id_warnings.warn_of_returning_ids(rows, old.rows, earlier, numbered=ids is None)
             start = np.zeros((len(classes), x.shape[1] + 1))
             c = weighting.as_vector(pairs, classes)
-            objective, w = _objective(backend, x, rows, start, guarantee, c)
+            objective, w = objective_on(backend, x, rows, start, guarantee, c)
             solver = publication.mechanism_of(guarantee).solve(objective, w, key).prepared()
             report = RemovalReport(guarantee, self.classes is not None, "", b"", pairs)
             state = RemovalState(rows, b"", (), 0.0, index_ignored)
@@ -228,7 +223,7 @@ class RemovableClassifier(LinearClassifier):
             if state.index_ignored:
                 id_warnings.warn_of_row_numbers()
             key = self._key(number=len(state.ledger))
-            with self._computing(self.coef_) as backend:
+            with computing(self.coef_, self.backend) as backend:
                 solver, rows = self._solve_without(positions, rows, backend, key)
                 report, left = self.removal_report_, replace(state, rows=rows)
                 published = self._published(
@@ -251,8 +246,8 @@ class RemovableClassifier(LinearClassifier):
             require_room(rows.x, len(self.classes_), last)
             publication.check_certificate(last, matches)  # before its class weights are trusted
             c = weighting.as_vector(last.class_weight, self.classes_)
-            with self._computing(self.coef_) as backend:
-                objective, w = _objective(
+            with computing(self.coef_, self.backend) as backend:
+                objective, w = objective_on(
                     backend, self.coef_, rows.compact(), self._weights(), last, c
                 )
                 rounding = publication.rounding_bound([w], state.dtype_eps)
@@ -364,16 +359,6 @@ class RemovableClassifier(LinearClassifier):
             record.add_state(contents, state)
         return contents
 
-    @contextmanager
-    def _computing(self, like: Array) -> Iterator[Backend]:
-        backend = choose_backend(like, self.backend)
-        with ExitStack() as stack:
-            for each in (backend, backend_of(like)):
-                stack.enter_context(each.full_precision())
-                # The solver's state outlives the call, and the next may have another mesh set.
-                stack.enter_context(each.placement.without_mesh())
-            yield backend
-
     def _weights(self) -> Array:
         return np.column_stack([to_host(self.coef_), to_host(self.intercept_)]).astype(np.float64)
 
@@ -388,7 +373,7 @@ class RemovableClassifier(LinearClassifier):
         require_room(rows.x, len(self.classes_), guarantee)
         rows = rows.compact()
         c = weighting.as_vector(self.removal_report_.class_weight, self.classes_)
-        objective, start = _objective(backend, self.coef_, rows, self._weights(), guarantee, c)
+        objective, start = objective_on(backend, self.coef_, rows, self._weights(), guarantee, c)
         return mechanism.solve(objective, start, key), rows
 
     def _published(
@@ -448,25 +433,6 @@ def fill_removable(model: RemovableClassifier, contents: container.Contents) -> 
 def note_ignored_index(model: RemovableClassifier) -> None:
     """Record that the fit's ids are row numbers though its file had an index. `forget` warns."""
     model._state = replace(model._require_rows(), index_ignored=True)
-
-
-def _objective(
-    backend: Backend,
-    like: Array,
-    rows: Retained,
-    w: Array,
-    guarantee: Guarantee,
-    class_weights: Array,
-) -> tuple[Objective, Array]:
-    """F on compact rows, and the weights, on `backend` and beside `like`."""
-    if (sharded := sharding_of(like)) is not None:  # the solver runs on one device
-        _, like = sharded.shards()[0]
-    beside = hand_over(like[:1, :1], backend)
-    size = block_rows(rows.x.shape, guarantee.loss, backend.on_accelerator(beside), len(w))
-    blocks = into_blocks(rows.x, rows.labels, size, beside)
-    c = None if class_weights is None else constant(class_weights, beside, backend.xp.float64)
-    objective = Objective(blocks, rows.count, guarantee.loss, guarantee.l2_reg, class_weights=c)
-    return objective, constant(w, beside, backend.xp.float64)
 
 
 def _hand_back(weights: Array, like: Array) -> Array:
