@@ -9,6 +9,7 @@ from refimpl import RemovableClassifier
 from refimpl.removal.blocks import into_blocks
 from refimpl.removal.guo import GuoSolver, OneVsRest
 from refimpl.removal.objective import Objective
+from refimpl.removal.solving import computing
 from refimpl.testing.subjects.epsilon import true_delta
 
 ROWS, WIDTH, CLASSES = 60, 5, 3
@@ -123,7 +124,7 @@ def test_one_newton_step_is_exact_for_squared_loss(library, data, seed, l2_reg, 
     x, y = data(seed)
     settings = {"mechanism": "guo", "perturbation": 1e-7, "class_weight": dict(enumerate(c))}
     model = fit(library.array(x), y, "squared", l2_reg=l2_reg, **settings)
-    with model._computing(model.coef_):
+    with computing(model.coef_, model.backend):
         stepped = model._solver.step(np.array(gone))
     expected = optimum(np.delete(x, gone, 0), np.delete(y, gone), "squared", l2_reg, c)
     np.testing.assert_allclose(library.host(stepped.w), expected, atol=1e-6)

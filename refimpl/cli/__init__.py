@@ -8,8 +8,9 @@ import warnings
 from collections.abc import Sequence
 from types import ModuleType
 
-from refimpl import ConvergenceError, __version__
+from refimpl import BudgetExceededError, ConvergenceError, __version__
 from refimpl.cli import (
+    budget,
     check,
     demo,
     encoder,
@@ -32,12 +33,22 @@ _COMMANDS = {
     "forget": forget,
     "verify": verify,
     "export": export,
+    "budget": budget,
     "encoder": encoder,
     "check": check,
     "selftest": selftest,
     "vectors": vectors,
     "demo": demo,
 }
+_REFUSALS = (
+    OSError,
+    ValueError,
+    TypeError,
+    ImportError,
+    MemoryError,
+    ConvergenceError,
+    BudgetExceededError,
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -64,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         _say("interrupted")
         return 130
-    except (OSError, ValueError, TypeError, ImportError, MemoryError, ConvergenceError) as error:
+    except _REFUSALS as error:
         if isinstance(error, OSError) and error.filename:
             _say(f"error: {error.filename}: {error.strerror}")
         else:

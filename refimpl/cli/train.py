@@ -6,7 +6,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from refimpl import PrivateClassifier, RemovableClassifier
+from refimpl import Budget, PrivateClassifier, RemovableClassifier
 from refimpl.cli import examples, options, output, placement, sources
 from refimpl.io import class_weights, labels, store
 from refimpl.io.data import UNNAMED
@@ -49,6 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_training(parser, default_epsilon=None)
     parser.add_argument("--steps", type=int, help="in place of the method's own choice")
+    parser.add_argument(
+        "--budget", type=Path, metavar="PATH", help="pay from this `refimpl budget create` file"
+    )
     options.add_device(parser)
     examples.add_arguments(parser)
     large = parser.add_argument_group("large data")
@@ -175,6 +178,7 @@ def _private(args: argparse.Namespace) -> PrivateClassifier:
     return PrivateClassifier(
         **options.given(args, ("epsilon", "delta", "method", "steps", "backend")),
         random_state=args.seed,
+        budget=None if args.budget is None else Budget.open(args.budget),
         progress=output.wants_progress(),
     )
 
@@ -182,7 +186,7 @@ def _private(args: argparse.Namespace) -> PrivateClassifier:
 def _removable(args: argparse.Namespace) -> RemovableClassifier:
     options.refuse(
         args,
-        ("group", "method", "steps", "checkpoint", "scratch", "no_scratch", "public"),
+        ("group", "method", "steps", "checkpoint", "scratch", "no_scratch", "public", "budget"),
         "does not go with --removable",
     )
     return RemovableClassifier(
