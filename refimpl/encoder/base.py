@@ -10,6 +10,7 @@ from refimpl.encoder.serialisation import Serialisable
 
 class EncoderBase(Serialisable):
     _trained_for: TrainedFor | None = None  # pickles hold it under this name
+    vocab_size = 0  # older pickles have none
 
     @property
     def trained_for(self) -> TrainedFor | None:
@@ -25,15 +26,27 @@ class EncoderBase(Serialisable):
         return self._architecture()
 
     def _configure(
-        self, dim: int, hidden_dim: int, n_layers: int, seed: Any, use_skip: bool, identity: bool
+        self,
+        dim: int,
+        hidden_dim: int,
+        n_layers: int,
+        seed: Any,
+        use_skip: bool,
+        identity: bool,
+        vocab_size: int,
     ) -> None:
         self.dim, self.hidden_dim, self.n_layers = dim, hidden_dim, n_layers
-        self.use_skip, self.identity_init = use_skip, identity
+        self.use_skip, self.identity_init, self.vocab_size = use_skip, identity, vocab_size
         self.seed = None if seed is None else checks.integer("seed", seed, minimum=0)
         self._architecture()
 
     def _architecture(self) -> PrivacyEncoderConfig:
         """The attributes are checked at each use, since they can be assigned."""
         return checked_config(
-            self.dim, self.hidden_dim, self.n_layers, self.use_skip, self.identity_init
+            self.dim,
+            self.hidden_dim,
+            self.n_layers,
+            self.use_skip,
+            self.identity_init,
+            self.vocab_size,
         )

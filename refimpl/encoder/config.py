@@ -1,7 +1,7 @@
 """An encoder's architecture, and the name and shape of each of its weights."""
 
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
@@ -15,6 +15,8 @@ class PrivacyEncoderConfig(TypedDict):
     ----------
     dim, hidden_dim, n_layers, use_skip, identity_init
         As in `refimpl.PrivacyEncoder`.
+    vocab_size
+        The same, but the key is left out if it is 0.
 
     Examples
     --------
@@ -28,10 +30,11 @@ class PrivacyEncoderConfig(TypedDict):
     n_layers: int
     use_skip: bool
     identity_init: bool
+    vocab_size: NotRequired[int]
 
 
 def checked_config(
-    dim: Any, hidden_dim: Any, n_layers: Any, use_skip: Any, identity_init: Any
+    dim: Any, hidden_dim: Any, n_layers: Any, use_skip: Any, identity_init: Any, vocab_size: Any = 0
 ) -> PrivacyEncoderConfig:
     config = PrivacyEncoderConfig(
         dim=checks.integer("dim", dim, minimum=1),
@@ -40,6 +43,8 @@ def checked_config(
         use_skip=_flag("use_skip", use_skip),
         identity_init=_flag("identity_init", identity_init),
     )
+    if vocab_size := checks.integer("vocab_size", vocab_size, minimum=0):
+        config["vocab_size"] = vocab_size
     if needs_left_inverse(config) and hidden_dim < dim:
         raise ValueError(
             f"hidden_dim ({hidden_dim}) must be at least dim ({dim}) for an identity without the "
@@ -62,9 +67,17 @@ def layer_shapes(config: PrivacyEncoderConfig) -> dict[str, tuple[int, ...]]:
     return {"proj_up": (hidden, dim), **blocks, "proj_down": (dim, hidden)}
 
 
+def posterior_shapes(config: PrivacyEncoderConfig) -> dict[str, tuple[int, ...]]:
+    """The shape of each field of the posterior's `Mixture`, in order, if the encoder has one."""
+    if not (size := config.get("vocab_size")):
+        return {}
+    shapes = {"table": (size, config["dim"]), "log_prior": (size,), "sigma": (), "max_norm": ()}
+    return {f"posterior.{name}": shape for name, shape in shapes.items()}
+
+
 def weight_shapes(config: PrivacyEncoderConfig) -> dict[str, tuple[int, ...]]:
     """The shape of each weight, under its name in a torch encoder's state dict."""
-    shapes: dict[str, tuple[int, ...]] = {}
+    shapes = posterior_shapes(config)
     for layer, shape in layer_shapes(config).items():
         shapes |= {f"{layer}.weight": shape, f"{layer}.bias": shape[:1]}
     return shapes
@@ -79,6 +92,9 @@ def check_weights(weights: Mapping[str, Any], shapes: Mapping[str, tuple[int, ..
             raise ValueError(f"the weight {name!r} has shape {weights[name].shape}, not {shape}")
         if weights[name].dtype.kind != "f" or not np.isfinite(weights[name]).all():
             raise ValueError(f"the weight {name!r} must hold finite floats")
+    if "posterior.sigma" in shapes:
+        checks.non_negative("posterior.sigma", float(weights["posterior.sigma"]))
+        checks.positive("posterior.max_norm", float(weights["posterior.max_norm"]))
 
 
 def check_width(shape: tuple[int, ...], dim: int) -> None:

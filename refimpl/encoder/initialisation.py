@@ -5,7 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from refimpl.dispatch import Array
-from refimpl.encoder.config import PrivacyEncoderConfig, layer_shapes, needs_left_inverse
+from refimpl.encoder.config import (
+    PrivacyEncoderConfig,
+    layer_shapes,
+    needs_left_inverse,
+    posterior_shapes,
+)
 
 
 def initial_weights(
@@ -14,6 +19,8 @@ def initial_weights(
     """`rounded` takes float64 values to the precision that they will be kept in."""
     generator = np.random.default_rng(seed)
     weights: dict[str, Array] = {}
+    for name, shape in posterior_shapes(config).items():  # σ = 0 lets the input through
+        weights[name] = rounded(np.full(shape, float(name == "posterior.max_norm")))
     for layer, shape in layer_shapes(config).items():
         if layer.endswith("norm"):
             weight, bias = np.ones(shape), np.zeros(shape)

@@ -21,10 +21,11 @@ from refimpl.dispatch import (
     working_dtype,
 )
 from refimpl.encoder.base import EncoderBase
-from refimpl.encoder.config import check_weights, check_width, weight_shapes
+from refimpl.encoder.config import check_weights, check_width, posterior_shapes, weight_shapes
 from refimpl.encoder.folding import folded
 from refimpl.encoder.initialisation import initial_weights
 from refimpl.encoder.network import Network, encode_rows
+from refimpl.encoder.posterior import Mixture, posterior_mean
 from refimpl.encoder.record import SavedEncoder
 from refimpl.mechanisms.arrays import floating
 
@@ -44,6 +45,9 @@ class PrivacyEncoder(EncoderBase):
         For an input z, return z + MLP(z) and not MLP(z).
     identity_init
         Start as the identity. Without the skip, that needs `hidden_dim >= dim`.
+    vocab_size
+        If not 0, z is first replaced by its posterior mean over a table of this many token
+        embeddings. `train_encoder` fills the table; until then z passes unchanged.
     backend
         "numpy", "torch" or "jax". By default the type of the input decides.
 
@@ -65,9 +69,10 @@ class PrivacyEncoder(EncoderBase):
         use_skip: bool = True,
         identity_init: bool = True,
         *,
+        vocab_size: int = 0,
         backend: str | None = None,
     ) -> None:
-        self._configure(dim, hidden_dim, n_layers, seed, use_skip, identity_init)
+        self._configure(dim, hidden_dim, n_layers, seed, use_skip, identity_init, vocab_size)
         self.backend = None if backend is None else load_backend(backend).name
         self.reset_parameters()
 
@@ -126,27 +131,34 @@ class PrivacyEncoder(EncoderBase):
 
     def _set_weights(self, weights: dict[str, Array]) -> None:
         self._weights = weights
-        self._uploads: dict[tuple[str, Any, str], Network] = {}
+        self._uploads: dict[tuple[str, Any, str], tuple[Mixture | None, Network]] = {}
 
     def _encode(self, x: Array) -> Array:
         xp, backend = array_namespace(x), choose_backend(x, self.backend)
         with backend.full_precision(), backend_of(x).full_precision():
             rows = hand_over(xp.reshape(x, (-1, self.dim)), backend)
-            encoded = encode_rows(rows, self._network(rows, backend), bool(self.use_skip))
+            mixture, network = self._uploaded(rows, backend)
+            if mixture is not None:
+                rows = array_namespace(rows).astype(rows, mixture.table.dtype, copy=False)
+                rows = posterior_mean(rows, mixture)
+            encoded = encode_rows(rows, network, bool(self.use_skip))
             return xp.reshape(give_back(encoded, like=x), x.shape)
 
-    def _network(self, rows: Array, backend: Backend) -> Network:
+    def _uploaded(self, rows: Array, backend: Backend) -> tuple[Mixture | None, Network]:
         """The weights on the device of `rows`. They are cached there, except under a tracer."""
         dtype = working_dtype(rows)
 
-        def upload() -> Network:
+        def upload() -> tuple[Mixture | None, Network]:
             weights = {name: constant(w, rows, dtype) for name, w in self._weights.items()}
-            return Network.of(weights, self.n_layers)
+            parts = [weights[name] for name in posterior_shapes(self._architecture())]
+            return Mixture(*parts) if parts else None, Network.of(weights, self.n_layers)
 
-        if backend.tracing():
+        # torch cannot keep a table that was cached in inference mode for a backward pass.
+        if backend.tracing() or (self.vocab_size and getattr(rows, "requires_grad", False)):
             return upload()
         if (key := (backend.name, device(rows), str(dtype))) not in self._uploads:
-            self._uploads[key] = folded(upload()) if backend.kernels else upload()
+            mixture, network = upload()
+            self._uploads[key] = mixture, folded(network) if backend.kernels else network
         return self._uploads[key]
 
 

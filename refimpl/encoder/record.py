@@ -47,7 +47,8 @@ class SavedEncoder:
     trained_for: TrainedFor | None
 
     def __post_init__(self) -> None:
-        config = checked_config(*(self.config[key] for key in PrivacyEncoderConfig.__annotations__))
+        given = {"vocab_size": 0, **self.config}
+        config = checked_config(*(given[key] for key in PrivacyEncoderConfig.__annotations__))
         if config["n_layers"] > len(self.weights):
             raise ValueError("there are fewer weights than layers")
         shapes = weight_shapes(config)

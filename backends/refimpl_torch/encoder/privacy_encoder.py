@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any, Self
 
 import torch
@@ -11,12 +12,14 @@ from refimpl import checks, container
 from refimpl.dispatch import to_host
 from refimpl.encoder.base import EncoderBase
 from refimpl.encoder.chunks import map_rows, rows_at_a_time
-from refimpl.encoder.config import check_width
+from refimpl.encoder.config import check_width, posterior_shapes
 from refimpl.encoder.initialisation import initial_weights
 from refimpl.encoder.network import LAYER_NORM_EPS
+from refimpl.encoder.posterior import Mixture
 from refimpl.encoder.record import SavedEncoder
 from refimpl_torch.backend import BACKEND, usable_device
 from refimpl_torch.encoder.post_processor import PostProcessor, require_floats
+from refimpl_torch.encoder.posterior import PosteriorMean
 
 MapLocation = str | int | torch.device | Mapping[str, str] | None
 
@@ -63,7 +66,7 @@ class PrivacyEncoder(PostProcessor, EncoderBase):
 
     Parameters
     ----------
-    dim, hidden_dim, n_layers, use_skip, identity_init
+    dim, hidden_dim, n_layers, use_skip, identity_init, vocab_size
         As in `refimpl.PrivacyEncoder`.
     seed
         It chooses the first weights. torch's global generator is neither read nor moved.
@@ -85,11 +88,15 @@ class PrivacyEncoder(PostProcessor, EncoderBase):
         seed: int | None = None,
         use_skip: bool = True,
         identity_init: bool = True,
+        *,
+        vocab_size: int = 0,
     ) -> None:
         super().__init__()
-        self._configure(dim, hidden_dim, n_layers, seed, use_skip, identity_init)
+        self._configure(dim, hidden_dim, n_layers, seed, use_skip, identity_init, vocab_size)
         device = torch.empty(0).device
         with torch.device("meta"):  # elsewhere the layers would draw from the global generator
+            if shapes := posterior_shapes(self._architecture()):
+                self.posterior = PosteriorMean(Mixture(*map(torch.empty, shapes.values())))
             self.proj_up = nn.Linear(dim, hidden_dim)
             self.blocks = nn.Sequential(*(ResidualMLPBlock(hidden_dim) for _ in range(n_layers)))
             self.proj_down = nn.Linear(hidden_dim, dim)
@@ -124,7 +131,7 @@ class PrivacyEncoder(PostProcessor, EncoderBase):
 
         with torch.no_grad():
             for name, values in initial_weights(config, self.seed, rounded).items():
-                self.get_parameter(name).copy_(torch.from_numpy(values))
+                attrgetter(name)(self).copy_(torch.from_numpy(values))
         self.trained_for = None
 
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:
@@ -149,6 +156,7 @@ class PrivacyEncoder(PostProcessor, EncoderBase):
         return encoder.to(device)
 
     def _encode(self, z: Tensor) -> Tensor:
+        z = self.posterior(z) if self.vocab_size else z
         output: Tensor = self.proj_down(self.blocks(self.proj_up(z.to(self.proj_up.weight.dtype))))
         return (z + output if self.use_skip else output).to(z.dtype)
 

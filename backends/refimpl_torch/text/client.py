@@ -1,12 +1,21 @@
 """`TextClient`: from a text to the embeddings that may leave the client."""
 
 from collections.abc import Iterable
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from refimpl import checks
 from refimpl_torch.encoder.noise_layer import NoiseLayer
-from refimpl_torch.text.frozen_model import EncoderOrPath, PathLike, load_model, load_trained
+from refimpl_torch.encoder.posterior import PosteriorMean
+from refimpl_torch.text.frozen_model import (
+    EncoderOrPath,
+    PathLike,
+    expect_noise,
+    load_model,
+    load_trained,
+)
 from refimpl_torch.text.vocabulary import Tokens, checked_texts
 
 
@@ -19,7 +28,7 @@ class TextClient:
     Parameters
     ----------
     encoder
-        An encoder from `train_encoder`, or its file.
+        An encoder from `train_encoder`, or its file. To do without, call `from_public_texts`.
     model
         The host's model, as a hub name or a folder; by default the encoder's. Only
         its tokenizer and token embeddings are kept.
@@ -50,14 +59,54 @@ class TextClient:
         padding_side: str = "right",
         device: str | torch.device = "cpu",
     ) -> None:
-        if padding_side not in ("left", "right"):
-            raise ValueError(f"padding_side must be 'left' or 'right', not {padding_side!r}")
+        _check_side(padding_side)
         network, trained_for = load_trained(encoder, device)
         sigma = trained_for.sigma if sigma is None else sigma
         self.noise_layer = NoiseLayer(sigma, trained_for.max_norm, network, seed)
+        expect_noise(network, self.noise_layer.sigma)
         frozen = load_model(model or trained_for.model, trained_for.task, device)
         frozen.check_match(trained_for)
         self._vocabulary, self._side = frozen.vocabulary, padding_side
+
+    @classmethod
+    def from_public_texts(
+        cls,
+        public_texts: Iterable[str],
+        *,
+        model: PathLike,
+        sigma: float,
+        max_norm: float | None = None,
+        task: str | None = None,
+        seed: int | None = None,
+        padding_side: str = "right",
+        device: str | torch.device = "cpu",
+    ) -> Self:
+        """A client that needs no encoder: it sends the posterior mean of each noisy token.
+
+        Parameters
+        ----------
+        public_texts
+            Texts like those that will be sent, in which the tokens are counted. They get no
+            protection: what is sent reveals the counts.
+        model, sigma, max_norm, task
+            As in `train_encoder`.
+        seed, padding_side, device
+            As in `TextClient`.
+        """
+        _check_side(padding_side)
+        public_texts = checked_texts(public_texts, "public text")
+        client = cls.__new__(cls)
+        client.noise_layer = layer = NoiseLayer(
+            checks.positive("sigma", sigma), max_norm, seed=seed
+        )
+        vocabulary = load_model(model, task, device).vocabulary
+        public = vocabulary.tokenise(public_texts, "split")
+        layer.max_norm = layer.max_norm or vocabulary.largest_norm
+        layer.post_processor = PosteriorMean(
+            vocabulary.mixture(public, layer.sigma, layer.max_norm)
+        )
+        client._vocabulary, client._side = vocabulary, padding_side
+        return client
 
     @torch.no_grad()
     def __call__(self, texts: str | Iterable[str]) -> dict[str, Tensor]:
@@ -81,3 +130,8 @@ class TextClient:
             if not len(found.ids):
                 raise ValueError(f"text {i} has no tokens, and this model needs at least one")
         return tokens
+
+
+def _check_side(padding_side: str) -> None:
+    if padding_side not in ("left", "right"):
+        raise ValueError(f"padding_side must be 'left' or 'right', not {padding_side!r}")

@@ -151,3 +151,9 @@ def load_trained(source: EncoderOrPath, device: Any) -> tuple[PrivacyEncoder, Tr
             f"{source} names no model and no sigma; make one with refimpl encoder train"
         )
     return encoder.eval(), encoder.trained_for
+
+
+def expect_noise(encoder: PrivacyEncoder, sigma: float) -> None:
+    """Tell the encoder's posterior, if it has one, the σ of the vectors that it will be given."""
+    if encoder.vocab_size:
+        encoder.posterior.sigma.fill_(sigma)

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from refimpl.dispatch import Array, to_host
+from refimpl.encoder.posterior import Mixture, token_prior
 
 
 class Tokens(NamedTuple):
@@ -72,6 +73,13 @@ class Vocabulary:
     def counts(self, texts: Sequence[Tokens]) -> Array:
         """How often each token is private in these texts."""
         return np.bincount(to_host(private_ids(texts)), minlength=len(self.table))
+
+    def mixture(self, public: Sequence[Tokens], sigma: float, max_norm: float) -> Mixture:
+        """The distribution of a noisy token, if tokens are as frequent as in the public texts."""
+        counts = self.counts(public)
+        if not counts.any():
+            raise ValueError("the public texts hold no tokens to count")
+        return Mixture.of(self.table, token_prior(counts), sigma, max_norm)
 
 
 def checked_texts(texts: Iterable[str], name: str = "text") -> list[str]:
