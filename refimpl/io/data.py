@@ -49,6 +49,8 @@ class Request:
     """A model saves the features' names, order and float type, so no row may decide them."""
     grouped_elsewhere: bool = False
     """Another file says whose rows these are."""
+    verbatim_ids: bool = False
+    """The `group` column is only copied to an output, so a table gives it uninterpreted."""
 
     @property
     def names(self) -> list[str]:
@@ -89,12 +91,14 @@ class Data:
     """The columns that look like ids, with `labels_apart` or `numbered`."""
     orders: Counter[tuple[str, ...]] = field(default_factory=Counter)
     """Where each row names its own features, how many list them in each order."""
+    ids: Array = None
+    """With `verbatim_ids`, a table's column as pyarrow holds it, in place of `groups`."""
 
     def __len__(self) -> int:
         return len(self.origin.numbers)
 
     def __getitem__(self, rows: slice) -> "Data":
-        columns = {name: getattr(self, name) for name in ("x", "texts", "labels", "groups")}
+        columns = {name: getattr(self, name) for name in ("x", "texts", "labels", "groups", "ids")}
         return replace(
             self,
             origin=replace(self.origin, numbers=self.origin.numbers[rows]),

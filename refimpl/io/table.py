@@ -63,6 +63,11 @@ class Table:
                 raise cells.fault(0, len(names), "first appears here or soon after; remove it")
             if found and is_first:
                 _check_for_ids(x, cells, roles.features)
+        groups = ids = None
+        if roles.group is not None and self._request.verbatim_ids:
+            ids = cells.stored(roles.group)
+        elif roles.group is not None:
+            groups = cells.names_in(roles.group, are_ids=True)
         return Data(
             cells.origin,
             x=x,
@@ -70,7 +75,8 @@ class Table:
             vector_name=None if roles.vector is None else names[roles.vector],
             texts=None if roles.text is None else cells.texts_in(roles.text),
             labels=labels,
-            groups=None if roles.group is None else cells.names_in(roles.group, are_ids=True),
+            groups=groups,
+            ids=ids,
             keys=_keys(cells, roles.keys),
             orders=_orders(cells, {names[i] for i in found}),
         )
