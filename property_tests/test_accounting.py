@@ -100,13 +100,13 @@ def test_a_budget_cannot_be_overspent_and_its_remainder_can_be_spent(epsilon, de
     for fraction in fractions:
         mu = calibrate_mu(epsilon * fraction, delta)
         try:
-            budget._reserve(mu)
+            budget.spend(mu, "a part")
             paid.append(mu)
         except BudgetExceededError:
             assert epsilon * fraction > budget.remaining * (1 - 1e-6)
     if budget.remaining > 0:
         paid.append(calibrate_mu(budget.remaining, delta))
-        budget._reserve(paid[-1])
+        budget.spend(paid[-1], "the rest")
     with mpmath.workdps(80):
         assert true_delta(mpmath.sqrt(sum(mpmath.mpf(mu) ** 2 for mu in paid)), epsilon) <= delta
     assert budget.spent <= epsilon

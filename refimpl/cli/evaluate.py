@@ -3,9 +3,10 @@
 import argparse
 import math
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
-from refimpl import Estimate, PrivateClassifier, PrivateScore
+from refimpl import Budget, Estimate, PrivateClassifier, PrivateScore
 from refimpl.cli import options, output, placement, sources
 from refimpl.io.data import UNNAMED
 from refimpl.linear.head import file_columns
@@ -25,6 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="spend this on accuracy, recall, coverage and precision that are private for DATA",
     )
     private.add_argument("--delta", type=float, help="default: the model's")
+    private.add_argument(
+        "--budget", type=Path, metavar="PATH", help="pay from this `refimpl budget create` file"
+    )
     unit = private.add_mutually_exclusive_group()
     unit.add_argument(
         "--group",
@@ -50,7 +54,8 @@ def run(args: argparse.Namespace) -> None:
     if args.epsilon is not None:
         _run_privately(args)
         return
-    options.refuse(args, ("delta", "group", "no_group", "thresholds", "seed"), "needs --epsilon")
+    private = ("delta", "budget", "group", "no_group", "thresholds", "seed")
+    options.refuse(args, private, "needs --epsilon")
     model, source = sources.open_model_and_data(args, args.label or UNNAMED)
     with placement.on_device(args):
         accuracy = model.score(source.batches(model.classes_, model.n_features_in_))
@@ -64,6 +69,7 @@ def exact(accuracy: float) -> dict[str, object]:
 
 
 def _run_privately(args: argparse.Namespace) -> None:
+    budget = None if args.budget is None else Budget.open(args.budget, name=str(args.model))
     model = sources.open_model(args)
     if not isinstance(model, PrivateClassifier):
         raise ValueError(
@@ -85,6 +91,7 @@ def _run_privately(args: argparse.Namespace) -> None:
             source.batches(model.classes_, model.n_features_in_),
             epsilon=args.epsilon,
             delta=args.delta,
+            budget=budget,
             thresholds=THRESHOLDS if args.thresholds is None else args.thresholds,
             random_state=args.seed,
         )

@@ -1,5 +1,6 @@
 """A folder of the noisy values that a fit has released, so that it never releases one twice."""
 
+import hashlib
 import hmac
 import itertools
 import json
@@ -7,7 +8,7 @@ import math
 import operator
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,7 @@ class Checkpoint:
                     self._progress |= {"id": self.id, "stream": int(self._start["stream"])}
             if self._progress.get("id") != self.id:
                 raise self._damaged(_PROGRESS)
+        self._positions = [_chained(self.id, "")]
         files = {path.name for path in folder.glob("[0-9]" * 6 + ".safetensors")}
         if len(files) != self.count() or (files and self._start is None):
             raise self._damaged(self._file(self.count()).name if self._start else _START)
@@ -67,9 +69,18 @@ class Checkpoint:
         """How many values are on disk."""
         return next(i for i in itertools.count() if not self._file(i).exists())
 
-    def position(self) -> str:
-        """Names this fit, and how far it has come."""
-        return f"{self.id}/{self.count()}"
+    def positions(self) -> Sequence[str]:
+        """A name for each state that this fit has been in: before any value, and after each.
+
+        Each value has a random tag, so copies that drew their own part ways. The names depend on
+        nothing else but the id, so a budget's file may hold them.
+        """
+        while (file := self._file(len(self._positions) - 1)).exists():
+            contents = container.read(file)
+            with container.reading(contents, RELEASE_KIND):
+                tag = str(contents.sections["config"].get("tag", ""))
+            self._positions.append(_chained(self._positions[-1], tag))
+        return self._positions
 
     def begin(self, facts: dict[str, Any], stream: int, seed: int | None) -> None:
         """Start the record, or check that it is this fit's."""
@@ -86,8 +97,11 @@ class Checkpoint:
 
     def record(self, index: int, name: str, spent: float, draws: int, values: Array) -> None:
         release = {"id": self.id, "index": index, "name": name, "spent": spent, "draws": draws}
+        release["tag"] = tag = secrets.token_hex(16)
         contents = container.Contents(RELEASE_KIND, {"values": values}, {"config": release})
+        position = _chained(self.positions()[index], tag)
         self._write(self._file(index), contents)
+        self._positions.append(position)
         self._mark(index + 1)
 
     def replay(self, index: int, name: str, spent: float) -> tuple[Array, int]:
@@ -130,6 +144,10 @@ class Checkpoint:
         for leftover in container.leftovers(path):
             leftover.unlink()
         container.write(path, contents, private=True)
+
+
+def _chained(position: str, tag: str) -> str:
+    return hashlib.sha256(f"{position}/{tag}".encode()).hexdigest()
 
 
 def _read_progress(folder: Path) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from refimpl import checks, container
 from refimpl.accounting import Budget, calibrate_mu, gaussian_epsilon
+from refimpl.accounting.budget import check_unit
 from refimpl.accounting.caveats import is_large, warn_of_large_delta
 from refimpl.data import inputs
 from refimpl.data.class_weights import by_label
@@ -21,6 +22,7 @@ from refimpl.training.job import Folder, PrivateFit
 from refimpl.training.pipeline import METHODS
 from refimpl.training.public import RELEASE, PublicExamples
 from refimpl.training.report import PrivacyReport
+from refimpl.training.terms import check_budget, payer
 
 
 class PrivateClassifier(PrivateScoreMixin, LinearClassifier):
@@ -165,8 +167,6 @@ class PrivateClassifier(PrivateScoreMixin, LinearClassifier):
                 )
             )
         mu = calibrate_mu(self.epsilon, self.delta)
-        if self.budget is not None and is_large(self.delta):  # else the fit's own budget warns
-            warn_of_large_delta(self.delta, stacklevel=2)
         outcome = PrivateFit(
             mu=mu,
             settings={
@@ -179,7 +179,7 @@ class PrivateClassifier(PrivateScoreMixin, LinearClassifier):
                 "class_weight": weights,
                 "public_examples": None if examples is None else examples.digest(),
             },
-            budget=Budget(self.epsilon, self.delta) if self.budget is None else self.budget,
+            budget=payer(self.budget, self.epsilon, self.delta),
             classes=None if self.classes is None else inputs.class_list(self.classes),
             unit=self.unit,
             seed=None if self.random_state is None else int(self.random_state),
@@ -226,8 +226,7 @@ class PrivateClassifier(PrivateScoreMixin, LinearClassifier):
     def _check_settings(self) -> None:
         checks.positive("epsilon", self.epsilon)
         checks.probability("delta", self.delta)
-        if self.unit not in (None, "row", "group"):
-            raise ValueError(f"unit must be 'row', 'group' or None, not {self.unit!r}")
+        check_unit(self.unit)
         if self.method not in METHODS:
             raise ValueError(f"method must be one of {', '.join(METHODS)}, not {self.method!r}")
         if not isinstance(self.class_weight, Mapping | None) and not (
@@ -240,7 +239,6 @@ class PrivateClassifier(PrivateScoreMixin, LinearClassifier):
             checks.integer("steps", self.steps, minimum=1)
         if self.random_state is not None:
             checks.integer("random_state", self.random_state, minimum=0)
-        if self.budget is not None and not isinstance(self.budget, Budget):
-            raise TypeError(f"budget must be a refimpl.Budget, not {self.budget!r}")
+        check_budget(self.budget)
         if self.backend is not None:
             load_backend(self.backend)

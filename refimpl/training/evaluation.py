@@ -23,8 +23,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from refimpl import checks
 from refimpl.accounting import Budget, calibrate_mu, gaussian_epsilon
-from refimpl.accounting.budget import note_unit, paying
-from refimpl.accounting.caveats import PrivacyLeakWarning, is_large, warn_of_large_delta
+from refimpl.accounting.budget import paying
+from refimpl.accounting.caveats import PrivacyLeakWarning
+from refimpl.accounting.charges import Request
 from refimpl.data import inputs, names
 from refimpl.data.batches import Batch, is_stream, raw_batches
 from refimpl.data.exact import ExactSum
@@ -37,6 +38,7 @@ from refimpl.training.estimates import Count, Estimate, PrivateScore, pooled, sh
 from refimpl.training.noise_source import NoiseSource
 from refimpl.training.report import PrivacyReport
 from refimpl.training.tallies import PERSON, ExactHead, Outcomes
+from refimpl.training.terms import payer, require_unit
 
 THRESHOLDS = (0.5, 0.7, 0.9)
 MAX_THRESHOLDS = 100
@@ -117,17 +119,18 @@ class PrivateScoreMixin(LinearClassifier):
         mu, cuts = calibrate_mu(epsilon, delta), _checked_thresholds(thresholds)
         confidence = checks.probability("confidence", confidence)
         seed = None if random_state is None else checks.integer("random_state", random_state, 0)
-        budget = _payer(self.budget if budget is None else budget, epsilon, delta)
+        budget = payer(self.budget if budget is None else budget, epsilon, delta)
 
         noise: NoiseSource | None = None
-        with paying(
-            budget, mu, seed, None, lambda: None, lambda: noise is not None and noise.used
-        ) as paid:
+        request = Request(
+            "evaluation", mu, seed=seed, has_released=lambda: noise is not None and noise.used
+        )
+        with paying(budget, request) as paid:
             outcomes = self._outcomes(X, y, groups)
             unit = "row" if outcomes.people is None else "group"
-            note_unit(budget, paid, unit)
+            paid.declare_unit(unit)
             key = key_on_stream(seed, _FIRST_STREAM + paid.stream)
-            noise = NoiseSource(key, ProcessGroup(), None, np.zeros(0))
+            noise = NoiseSource(key, ProcessGroup(), None, np.zeros(0), paid)
             with closing(noise.draws):
                 accountant = Accountant(mu, noise)
                 tables = _noisy_tables(outcomes, len(self.classes_), cuts, accountant)
@@ -180,10 +183,7 @@ class PrivateScoreMixin(LinearClassifier):
         return Outcomes(labels, wrong, confidence, np.concatenate(people) if people else None)
 
     def _check_unit(self, grouped: bool) -> None:
-        if self.unit == "row" and grouped:
-            raise ValueError("unit='row' does not go with groups; set unit='group' to use them")
-        if self.unit == "group" and not grouped:
-            raise ValueError("unit='group' needs groups, but private_score got none")
+        require_unit(self.unit, "group" if grouped else "row", "private_score")
         if self.privacy_report_.unit == "group" and not grouped:
             warnings.warn(
                 "the model was fitted with groups, but these figures protect single rows only; "
@@ -202,16 +202,6 @@ def _checked_thresholds(thresholds: Any) -> list[float]:
     if len(cuts) > MAX_THRESHOLDS:
         raise ValueError(f"there are {len(cuts):,} thresholds, over the limit of {MAX_THRESHOLDS}")
     return cuts
-
-
-def _payer(budget: Any, epsilon: float, delta: float) -> Budget:
-    if budget is None:
-        return Budget(epsilon, delta)  # which warns of a large δ itself
-    if not isinstance(budget, Budget):
-        raise TypeError(f"budget must be a refimpl.Budget, not {budget!r}")
-    if is_large(delta):
-        warn_of_large_delta(delta, stacklevel=3)
-    return budget
 
 
 def _noisy_tables(

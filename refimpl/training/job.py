@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from refimpl.accounting import Budget
-from refimpl.accounting.budget import Reservation, note_unit, paying
+from refimpl.accounting.budget import file_id, paying
 from refimpl.accounting.caveats import PrivacyLeakWarning
+from refimpl.accounting.charges import Payment, Request
 from refimpl.data import inputs
 from refimpl.data.blocks import Blocks
 from refimpl.data.class_weights import keys_for, public_weights
@@ -46,14 +47,9 @@ from refimpl.training.noise_source import NoiseSource
 from refimpl.training.pipeline import FLOAT_METHODS, train
 from refimpl.training.public import PublicExamples
 from refimpl.training.report import Release
+from refimpl.training.terms import require_unit
 
 Folder = str | os.PathLike[str] | None
-
-_WRONG_UNIT = {
-    "group": "unit='group' needs groups, but fit got none. A search or cross-validation gives them "
-    "only to its splitter, unless you call sklearn.set_config(enable_metadata_routing=True)",
-    "row": "unit='row' does not go with groups; pass unit='group' to protect each group's rows",
-}
 
 
 @dataclass(frozen=True)
@@ -98,6 +94,7 @@ class PrivateFit:
         workers = self._process_group(X, sharded)
         classes = None if self.classes is None else self.classes.tolist()
         workers.agree(**self.settings, classes=classes, unit=self.unit)
+        self._require_one_budget(workers)
         with fitting(), ExitStack() as stack:
             if sharded is not None:
                 stack.enter_context(sharded.device_by_device())
@@ -107,7 +104,7 @@ class PrivateFit:
                     checkpoint = stack.enter_context(open_checkpoint(self.checkpoint))
             fit_id = workers.gather(None if checkpoint is None else checkpoint.id)[0]
             with workers.together():
-                paid = stack.enter_context(self._paid(checkpoint, fit_id))
+                paid = stack.enter_context(self._paid(checkpoint, fit_id, workers))
                 if checkpoint is not None:
                     checkpoint.require_whole()
             sources = open_sources(X, y, groups, workers, partial(self._scratch, stack))
@@ -127,7 +124,7 @@ class PrivateFit:
             with workers.together():
                 devices = self._devices(sources, stats, like, stack)
             key = key_on_stream(self.seed, paid.stream)
-            self._noise_source = NoiseSource(key, workers, checkpoint, devices[0].like)
+            self._noise_source = NoiseSource(key, workers, checkpoint, devices[0].like, paid)
             stack.callback(self._noise_source.draws.close)
             accountant = Accountant(self.mu, self._noise_source)
             *head, count, small = train(
@@ -190,25 +187,34 @@ class PrivateFit:
             return ProcessGroup()
         return load_backend(self.distributed).process_group(X)
 
+    def _require_one_budget(self, workers: ProcessGroup) -> None:
+        """Only the leader's file is charged, so any other would miss the fit."""
+        leaders, *others = workers.gather(file_id(self.budget))
+        for rank, theirs in enumerate(others, start=1):
+            if theirs not in (None, leaders):
+                raise ValueError(
+                    f"worker {rank} has a budget file that worker 0 does not, and only worker 0 "
+                    "pays; give it that budget"
+                )
+
     def _paid(
-        self, checkpoint: Checkpoint | None, fit_id: str | None
-    ) -> AbstractContextManager[Reservation]:
+        self, checkpoint: Checkpoint | None, fit_id: str | None, workers: ProcessGroup
+    ) -> AbstractContextManager[Payment]:
         # Only the leader sees how far the fit has come, and its refusal stops every worker.
-        return paying(
-            self.budget,
+        named = [] if fit_id is None else [fit_id]
+        request = Request(
+            "fit",
             self.mu,
-            self.seed,
+            seed=self.seed,
             stream=None if checkpoint is None else checkpoint.stream,
-            position=lambda: fit_id if checkpoint is None else checkpoint.position(),
+            positions=lambda: named if checkpoint is None else checkpoint.positions(),
             has_released=lambda: self._noise_source is not None and self._noise_source.used,
         )
+        return paying(self.budget, request, workers.is_leader)
 
-    def _stats(
-        self, sources: list[Source], workers: ProcessGroup, paid: Reservation
-    ) -> DatasetStats:
+    def _stats(self, sources: list[Source], workers: ProcessGroup, paid: Payment) -> DatasetStats:
         def check(stats: DatasetStats) -> None:
-            if self.unit not in (None, stats.unit):
-                raise ValueError(_WRONG_UNIT[str(self.unit)])
+            require_unit(self.unit, stats.unit, "fit")
             if stats.multilabel:
                 self._check_multilabel()
             classes = 2 if stats.classes is None else len(stats.classes)
@@ -217,7 +223,7 @@ class PrivateFit:
         stats = dataset_stats(sources, self.classes, workers, check)
         with workers.together():
             check(stats)
-            note_unit(self.budget, paid, stats.unit)
+            paid.declare_unit(stats.unit)
             if self.classes is None:
                 warnings.warn(
                     "the class list was read from the private labels, which leaks which labels "

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from array_api_compat import array_namespace, device
 
+from refimpl.accounting.charges import Payment
 from refimpl.data.exact import ExactSum, noisy_value
 from refimpl.data.rows import Total
 from refimpl.dispatch import Array, ProcessGroup, backend_of, constant, to_host
@@ -16,12 +17,17 @@ from refimpl.training.draws import Draw, Draws
 
 
 class NoiseSource:
-    """Only the leader holds the checkpoint, and draws noise."""
+    """Only the leader holds the checkpoint, commits the payment, and draws noise."""
 
     def __init__(
-        self, key: NoiseKey, workers: ProcessGroup, checkpoint: Checkpoint | None, like: Array
+        self,
+        key: NoiseKey,
+        workers: ProcessGroup,
+        checkpoint: Checkpoint | None,
+        like: Array,
+        payment: Payment | None = None,
     ) -> None:
-        self.draws = Draws(key)
+        self.draws, self._payment = Draws(key), payment or Payment()
         self._workers, self._checkpoint, self._like = workers, checkpoint, like
         self._recorded = workers.gather(0 if checkpoint is None else checkpoint.count())[0]
         # A sum on one worker's GPU would wait for ever for one on another's CPU.
@@ -69,11 +75,14 @@ class NoiseSource:
             sums = [total() for total in totals]
         sums = [self._workers.sum(part) for part in sums]
         self.used = True
-        if self._workers.size == 1:
+
+        def make() -> Array:
+            self._payment.commit()
             return self._record(name, spent, noised(*sums))
-        return self.place(
-            self._workers.from_leader(lambda: to_host(self._record(name, spent, noised(*sums))))
-        )
+
+        if self._workers.size == 1:
+            return make()
+        return self.place(self._workers.from_leader(lambda: to_host(make())))
 
     def finish(self) -> None:
         """Raise on every worker if one has failed."""
@@ -83,6 +92,7 @@ class NoiseSource:
     def _sum_and_noise(self, total: ExactSum, draw: Draw) -> tuple[Array, Array]:
         self.draws.begin()
         own = total.take()
+        self._payment.commit()
         return own, constant(self.draws.take(draw), own)
 
     def _all_reduce(self, total: ExactSum, draw: Draw) -> Array:
@@ -114,6 +124,7 @@ class NoiseSource:
         if self._checkpoint is not None:
             values = np.asarray(to_host(value))
             self._checkpoint.record(self._index - 1, name, spent, self.draws.position, values)
+            self._payment.commit()
         return value
 
     def _replay(self, name: str, spent: float) -> Array | None:
@@ -126,6 +137,7 @@ class NoiseSource:
         def read() -> Array:
             assert self._checkpoint is not None
             values, position = self._checkpoint.replay(index, name, spent)
+            self._payment.commit()
             self.draws.skip(position)
             return values
 

@@ -12,6 +12,7 @@ from sklearn.model_selection import GridSearchCV
 from refimpl import Budget, BudgetExceededError, NoiseKey, PrivateClassifier
 from refimpl.accounting import calibrate_mu, gaussian_delta, gaussian_epsilon
 from refimpl.accounting.budget import paying
+from refimpl.accounting.charges import Request
 from refimpl.accounting.gaussian import rdp_mu
 from refimpl.dispatch import ProcessGroup
 from refimpl.training.accountant import Accountant
@@ -97,10 +98,13 @@ def test_a_fit_that_fails_after_a_release_stays_paid_for(blobs, monkeypatch):
 
 def test_a_refund_returns_its_own_cost_alone_and_frees_no_stream_in_use():
     budget = Budget(5, 1e-5)
-    with paying(budget, 0.1, None, None, position=lambda: None, has_released=lambda: False):
-        kept = budget._reserve(0.5)
+    refunded = paying(budget, Request("fit", 0.1))
+    refunded.__enter__()
+    with paying(budget, Request("fit", 0.5, has_released=lambda: True)) as kept:
+        refunded.__exit__(None, None, None)
     assert budget.spent == pytest.approx(gaussian_epsilon(0.5, 1e-5))
-    assert budget._reserve(0.1).stream != kept.stream
+    with paying(budget, Request("fit", 0.1)) as later:
+        assert later.stream != kept.stream
 
 
 def test_copies_are_the_same_ledger():
@@ -129,7 +133,7 @@ def test_a_forked_budget_refuses_to_spend():
 
     def child():
         with pytest.raises(BudgetExceededError, match="fork"):
-            budget._reserve(0.1)
+            budget.spend(0.1, "a count")
 
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()

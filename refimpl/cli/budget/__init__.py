@@ -1,5 +1,5 @@
 """Create a privacy budget that processes share, or show what it has paid for."""
 
-from types import ModuleType
+from refimpl.cli.budget import create, show
 
-COMMANDS: dict[str, ModuleType] = {}
+COMMANDS = {"create": create, "show": show}

@@ -1,0 +1,145 @@
+"""A budget's SQLite file: how it is made, locked and written, and what its failures mean."""
+
+import errno
+import os
+import secrets
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from refimpl import budget_file, container, protected
+
+WAIT_SECONDS = 60.0
+_RETRY_SECONDS = 0.1  # SQLite cannot be interrupted while it waits
+_LONGEST_NAME = 255
+
+
+def create(path: Path, fill: Callable[[sqlite3.Connection], None]) -> None:
+    """The file appears whole or not at all. A link, unlike a rename, replaces nothing."""
+    _require_vacant(path)
+    temporary = path.with_name(f".refimpl-{secrets.token_hex(8)}.tmp")
+    try:
+        with budget_file.in_use, ExitStack() as stack:
+            with open(temporary, "xb") as file:
+                stack.callback(temporary.unlink)
+                with _explained(path), closing(_connect(temporary)) as database:
+                    database.execute("PRAGMA journal_mode = OFF")
+                    database.execute("BEGIN")
+                    database.execute(f"PRAGMA application_id = {budget_file.APPLICATION_ID}")
+                    database.execute(f"PRAGMA user_version = {container.FORMAT_VERSION}")
+                    fill(database)
+                    database.execute("COMMIT")
+                os.fsync(file.fileno())
+            os.link(temporary, path)
+    except FileExistsError:
+        raise _exists(path) from None
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+    container.sync_folder(path.parent)
+
+
+@contextmanager
+def transaction(path: Path, *, write: bool = False) -> Iterator[sqlite3.Connection]:
+    """A writer has the file to itself, and its changes are on the disk when the block ends."""
+    deadline = time.monotonic() + WAIT_SECONDS
+    with _explained(path):
+        while True:
+            with budget_file.in_use:
+                _require_budget(path)
+                with closing(_connect(path)) as database:  # which undoes an unfinished block
+                    if _begin(database, path, write):
+                        yield database
+                        database.execute("COMMIT")
+                        return
+            if time.monotonic() > deadline:
+                raise TimeoutError(
+                    f"the budget {path} has been locked for {WAIT_SECONDS:g} s; close the "
+                    "program that holds it, and try again"
+                )
+            time.sleep(0.001)  # for this process's other threads
+
+
+def damaged(path: Path, how: object) -> ValueError:
+    return ValueError(f"the budget {path} is damaged ({how}), so what it has spent is unknown")
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    """With `mode=rw`, SQLite makes no file, and opens a write-protected one for reading."""
+    uri = f"{path.as_uri()}?mode=rw"
+    return sqlite3.connect(uri, _RETRY_SECONDS, isolation_level=None, uri=True)
+
+
+def _begin(database: sqlite3.Connection, path: Path, write: bool) -> bool:
+    """False if another connection is in the way."""
+    try:
+        # Deleting the journal is what commits, and only EXTRA waits for that to reach the disk.
+        database.execute("PRAGMA synchronous = EXTRA")
+        database.execute("PRAGMA fullfsync = ON")
+        database.execute("BEGIN EXCLUSIVE" if write else "BEGIN")
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+    except sqlite3.OperationalError as error:
+        if _code(error) == sqlite3.SQLITE_BUSY:
+            return False
+        raise
+    if version > container.FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, but this release reads up to version "
+            f"{container.FORMAT_VERSION}; upgrade refimpl"
+        )
+    return True
+
+
+def _require_budget(path: Path) -> None:
+    """Before SQLite sees the file, since it may write to another program's database."""
+    if not os.path.lexists(path):
+        raise FileNotFoundError(
+            errno.ENOENT,
+            "there is no such budget; `refimpl budget create` or Budget.create makes one",
+            os.fspath(path),
+        )
+    if not budget_file.is_budget(path):
+        raise ValueError(f"{path} is not a budget from `refimpl budget create`, or it is damaged")
+
+
+def _require_vacant(path: Path) -> None:
+    if os.path.lexists(path):
+        raise _exists(path)
+    if len(os.fsencode(f"{path.name}-journal")) > _LONGEST_NAME:
+        raise ValueError(f"cannot create {path}: the name of its journal would be too long")
+    for suffix in budget_file.JOURNALS:
+        if os.path.lexists(journal := f"{path}{suffix}"):
+            raise ValueError(
+                f"cannot create {path}: SQLite would take {journal} for its journal. If a budget "
+                "was moved from here, move that file beside it; or choose another name"
+            )
+    protected.require_replaceable(path)
+
+
+def _exists(path: Path) -> FileExistsError:
+    return FileExistsError(
+        errno.EEXIST, "it exists already, and a new budget never replaces a file", os.fspath(path)
+    )
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeDecodeError as error:  # SQLite's own message quotes the damaged bytes
+        raise damaged(path, "its tables cannot be read") from error
+    except sqlite3.Error as error:
+        code, name = _code(error), os.fspath(path)
+        if code in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM):
+            why = f"a budget needs write access to its file and to its folder ({error})"
+            raise PermissionError(errno.EACCES, why, name) from error
+        if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY):
+            number = errno.ENOSPC if code == sqlite3.SQLITE_FULL else errno.EIO
+            raise OSError(number, f"the budget cannot be used ({error})", name) from error
+        raise damaged(path, error) from error
+
+
+def _code(error: sqlite3.Error) -> int:
+    """The primary result code. An error that Python itself raised has none."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF

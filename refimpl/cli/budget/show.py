@@ -1,0 +1,64 @@
+"""Show what a budget has paid for, and the epsilon that each of several more fits could have."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from refimpl import checks
+from refimpl.accounting import Charge
+from refimpl.accounting.on_disk import DiskAccount
+from refimpl.cli import output
+
+_FITS = (1, 2, 4, 12, 52)
+_DIGITS = 4
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "budget", type=Path, metavar="PATH", help="a file from `refimpl budget create`"
+    )
+    parser.add_argument(
+        "--fits",
+        type=int,
+        action="append",
+        metavar="N",
+        help=f"share what remains among N more fits; may be repeated; default: {str(_FITS)[1:-1]}",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    counts = [checks.integer("--fits", fits, minimum=1) for fits in args.fits or _FITS]
+    statement = DiskAccount(args.budget).statement()  # of one moment, whoever else is spending
+    balance = statement.balance
+    each = {fits: balance.remaining(fits, _DIGITS) for fits in counts}
+    facts = {
+        "budget": str(args.budget),
+        "epsilon": balance.epsilon,
+        "delta": balance.delta,
+        "unit": statement.unit,
+        "spent": balance.spent,
+        "remaining": balance.remaining(digits=_DIGITS),
+    }
+    if args.json:
+        more_fits = [{"fits": fits, "epsilon": epsilon} for fits, epsilon in each.items()]
+        history = [asdict(charge) for charge in statement.history]
+        output.show(args, {**facts, "more_fits": more_fits, "history": history})
+        return
+    output.show(args, facts)
+    output.say(f"\n{'more fits':11}each can have")
+    for fits, epsilon in each.items():
+        # With δ, since the same ε at a command's own default δ may cost more.
+        flags = f"--epsilon {epsilon:g} --delta {balance.delta!r}"
+        output.say(f"{fits:<10} {flags if epsilon else 'nothing'}")
+    _show_history(statement.history)
+
+
+def _show_history(history: Sequence[Charge]) -> None:
+    if history:
+        output.say(f"\n{'charge':8}{'time':22}{'kind':12}{'epsilon':11}{'seeded':8}name")
+    for number, charge in enumerate(history, start=1):
+        name = charge.name if charge.name.isprintable() else repr(charge.name)
+        seeded = "" if charge.kind == "release" else "yes" if charge.seeded else "no"
+        cost = f"{charge.kind:12}{charge.epsilon:<10.{_DIGITS}g} {seeded:8}"
+        output.say(f"{number:<7} {charge.time:22}{cost}{name}".rstrip())
