@@ -1,4 +1,4 @@
-"""The files that no output may replace: a store's rows, a checkpoint's record, and their locks."""
+"""The files that no output may replace: a store's rows, a checkpoint, a budget, and their locks."""
 
 import json
 import os
@@ -7,24 +7,28 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from refimpl import limits
+from refimpl import budget_file, limits
 
 ROWS = "holds the rows and the ledger of a removable model"
 _CHECKPOINT = "belongs to the checkpoint of a private fit"
 _LOCK = "is named like the lock of a store or a checkpoint"
+_BUDGET = "is a privacy budget, the only record of what has been spent"
+_JOURNAL = "is named like the journal of a privacy budget"
 _CHECKPOINT_NAMES = re.compile(r"progress\.json|[0-9]{6}\.safetensors")
 
 
 def require_replaceable(path: str | os.PathLike[str], successor: str | None = None) -> None:
     """`successor` is the `role` of the new file, which may replace one of the same role."""
     target = Path(os.path.realpath(path))
-    found = _role_on_disk(target)
+    found = _BUDGET if budget_file.is_budget(target) else _role_on_disk(target)
     if target.name.startswith(".") and target.name.endswith(".lock"):
         found = _LOCK
     elif _CHECKPOINT_NAMES.fullmatch(target.name) and (
         _role_on_disk(target.with_name("start.safetensors")) == _CHECKPOINT
     ):
         found = _CHECKPOINT
+    elif budget_file.is_journal(target):
+        found = _JOURNAL
     if found not in (None, successor):
         raise ValueError(f"cannot write {path}: it {found}; choose another name")
 
