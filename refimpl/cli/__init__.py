@@ -10,6 +10,7 @@ from types import ModuleType
 
 from refimpl import BudgetExceededError, ConvergenceError, __version__
 from refimpl.cli import (
+    add,
     budget,
     check,
     demo,
@@ -18,6 +19,8 @@ from refimpl.cli import (
     export,
     forget,
     inspect,
+    keygen,
+    lookup,
     predict,
     selftest,
     train,
@@ -30,7 +33,10 @@ _COMMANDS = {
     "predict": predict,
     "evaluate": evaluate,
     "inspect": inspect,
+    "add": add,
     "forget": forget,
+    "lookup": lookup,
+    "keygen": keygen,
     "verify": verify,
     "export": export,
     "budget": budget,

@@ -1,22 +1,27 @@
 """Take rows out of a store and its model, and print the certificate."""
 
 import argparse
-import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from refimpl.cli import options, output
-from refimpl.io import store
+from refimpl import Certificate, RemovableClassifier
+from refimpl.cli import editing, options, output
 from refimpl.io.lines import read_items
-from refimpl.removal.certificate import Certificate, fields_of
-from refimpl.removal.ids import as_stored
+from refimpl.removal.ids import Id, as_stored
 from refimpl.removal.ledger import certificates_of, forgotten
+from refimpl.removal.retained import spelling
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_store(parser)
     parser.add_argument("names", nargs="*", metavar="ID", help="an id to forget")
     parser.add_argument("--ids", type=Path, metavar="FILE", help="a file with one id a line")
+    parser.add_argument(
+        "--skip-unknown",
+        action="store_true",
+        help="carry on past ids that the store does not hold, and list them on standard error",
+    )
+    options.add_sign(parser)
     options.add_seed(parser)
     options.add_backend(parser)
 
@@ -30,33 +35,39 @@ def run(args: argparse.Namespace) -> None:
     if not names:
         raise argparse.ArgumentError(None, "name the ids to forget, or a file of them with --ids")
 
-    def on_wait() -> None:
-        warnings.warn(f"waiting for another process to finish with {args.store}", stacklevel=1)
-
-    issued, saved, earlier = None, False, []
+    earlier: list[Certificate] = []
+    advice = "run the same command again to print it"
     try:
-        with store.editing(args.store, args.backend, on_wait) as model:
-            model.random_state = args.seed
-            request = as_stored(names, {*model.ids_, *forgotten(model.ledger_)})
-            earlier = certificates_of(request, model.ledger_)
-            issued = model.forget(request)
-        saved = True
-        _show(args, issued)
+        with editing.certifying(args, "the ids were forgotten", advice) as model:
+            erased = forgotten(model.ledger_)
+            asked = request = as_stored(names, {*model.ids_, *erased})
+            if args.skip_unknown:
+                request = _held(asked, model)
+            if not args.skip_unknown or not request:
+                again = [name for name in asked if name in erased or not args.skip_unknown]
+                earlier = certificates_of(again, model.ledger_)
+            model.forget(request)
     except BaseException:
-        if issued is not None and (saved or store.holds(args.store, issued)):
-            output.note(
-                f"the ids were forgotten, and {args.store} holds certificate "
-                f"{len(model.ledger_) - 1}, but it could not be printed; run the same command "
-                "again to print it"
-            )
         with suppress(OSError, ValueError):  # the error says which certificate it is
             for certificate in earlier:
-                _show(args, certificate)
+                editing.show(args, certificate)
         raise
+    for certificate in earlier:
+        editing.show(args, certificate)
+    if not (request or earlier):
+        output.note(f"{args.store} holds none of the ids; nothing was changed")
+        if args.json:
+            output.show(args, {"ids": [], "skipped": asked})
 
 
-def _show(args: argparse.Namespace, certificate: Certificate) -> None:
-    facts = fields_of(certificate)
-    if certificate.class_weight and not args.json:
-        facts["class_weight"] = dict(certificate.class_weight)
-    output.show(args, facts)
+def _held(ids: list[Id], model: RemovableClassifier) -> list[Id]:
+    """Says why each of the others is skipped."""
+    held, erased = set(model.ids_), forgotten(model.ledger_)
+    skipped = [name for name in dict.fromkeys(ids) if name not in held]
+    spelled = {spelling(name): name for name in (held if skipped else ())}
+    for name in skipped:
+        why = f"already forgotten, by certificate {erased[name]}" if name in erased else "unknown"
+        if (alike := spelled.get(spelling(name))) is not None:
+            why += f", but {alike!a} is kept; if that is the same person, forget it too"
+        output.note(f"skipped {name!r}: {why}")
+    return [name for name in ids if name in held]

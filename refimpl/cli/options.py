@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import argparse
+import os
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +84,17 @@ def add_store(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "store", type=Path, metavar="STORE", help="a folder from `refimpl train --removable`"
     )
+
+
+def add_sign(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--sign", type=Path, metavar="KEY", help="sign the certificate with this `keygen` file"
+    )
+
+
+def class_file(args: argparse.Namespace) -> list[Path]:
+    """The file that --classes names, if it names one."""
+    return [Path(name) for name in args.classes or () if os.path.isfile(name)]
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""Train a private classifier on a data file, or with --removable one that can forget."""
+"""Train a private classifier on a data file or a store, or with --removable one that can forget."""
 
 import argparse
 import os
@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from refimpl import Budget, PrivateClassifier, RemovableClassifier
-from refimpl.cli import examples, options, output, placement, sources
+from refimpl.cli import examples, options, output, placement, sources, train_on_store
 from refimpl.io import class_weights, labels, store
 from refimpl.io.data import UNNAMED
 from refimpl.io.embedder import DEFAULT_EMBEDDER
@@ -87,6 +87,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     removal.add_argument("--loss", choices=LOSSES, help="default: logistic")
     removal.add_argument("--l2-reg", type=float, metavar="L", help="default: 1e-5")
     removal.add_argument("--radius", type=float, metavar="R", help="the noise grows with it")
+    options.add_sign(removal)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -94,6 +95,13 @@ def run(args: argparse.Namespace) -> None:
     if args.class_weight == ["balanced"]:
         model.class_weight = args.class_weight.pop()
     check_settings(model)
+    if store.is_store(args.data):
+        if isinstance(model, RemovableClassifier):
+            raise ValueError(f"{args.data} is a store already; `refimpl add` gives it more rows")
+        train_on_store.run(args, model)
+        return
+    if not args.removable:
+        options.refuse(args, ("sign",), "needs --removable, or a store as DATA")
     if args.embedder and not args.text:
         raise ValueError("--embedder needs --text, the column to embed")
     if args.features and args.text:
@@ -123,9 +131,10 @@ def run(args: argparse.Namespace) -> None:
             if args.removable:
                 store.check_vacant(args.output)
             elif workers.is_leader:
-                class_file = [Path(name) for name in args.classes or () if os.path.isfile(name)]
                 public = [args.public, *shards(args.public)] if args.public else []
-                output.check_writable(args.output, *source.files, *class_file, *public)
+                output.check_writable(
+                    args.output, *source.files, *options.class_file(args), *public
+                )
             if args.checkpoint and args.checkpoint.resolve().is_relative_to(args.data.resolve()):
                 raise ValueError(f"--checkpoint would be among the shards of {args.data}")
             if args.checkpoint and args.checkpoint.resolve().is_relative_to(args.output.resolve()):
@@ -191,5 +200,6 @@ def _removable(args: argparse.Namespace) -> RemovableClassifier:
     )
     return RemovableClassifier(
         **options.given(args, ("loss", "l2_reg", "epsilon", "delta", "radius", "backend")),
+        signing_key=args.sign,
         random_state=args.seed,
     )

@@ -1,37 +1,80 @@
-"""Check a store's ledger and hashes, and solve again from its rows."""
+"""Check a store against its rows, or an export against signed certificates."""
 
 import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from refimpl import RemovableClassifier, VerificationError
+from refimpl import Certificate, RemovableClassifier, VerificationError
 from refimpl.cli import options, output
 from refimpl.io.lines import read_text
 from refimpl.io.store import model_file
-from refimpl.removal import ledger
+from refimpl.removal import audit, ledger
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_store(parser)
+    parser.add_argument("store", type=Path, metavar="MODEL", help="a store, or its export")
     parser.add_argument(
         "--certificate",
         type=Path,
         metavar="FILE",
         action="append",
         default=[],
-        help="a certificate from `forget --json` that the ledger must hold; repeat for more",
+        help="certificates from `forget --json` or `lookup -o` that the model must follow; "
+        "repeat for more",
+    )
+    parser.add_argument(
+        "--public-key", type=Path, metavar="KEY.pub", help="whose signature they must all have"
     )
     options.add_backend(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     model = RemovableClassifier.load(model_file(args.store), backend=args.backend)
-    model.check_records()
+    if has_rows := hasattr(model, "ledger_"):
+        model.check_records()
+    elif args.public_key is None:
+        raise ValueError(
+            f"{args.store} was exported, so it has no rows and no ledger; verify its store, or "
+            "check its signature with --public-key"
+        )
+    certificates: list[Certificate] = []
     for path in args.certificate:
-        try:
-            certificates = ledger.from_text(read_text(path))
-        except VerificationError as error:
-            raise VerificationError(f"{path}: {error}") from error
-        if not set(certificates) <= set(model.ledger_):
+        with _naming(path):
+            certificates += (found := ledger.from_text(read_text(path)))
+            for certificate in found if args.public_key else ():
+                model.verify_certificate(certificate, args.public_key)
+        if has_rows and not set(map(_seal, found)) <= set(map(_seal, model.ledger_)):
             raise VerificationError(f"{path} is not in the ledger of {args.store}")
-    facts = {"verified": model.verify(), "certificates": len(model.ledger_)}
-    output.show(args, {**facts, "certificate_sha256": model.certificate_.sha256})
+
+    report = model.removal_report_
+    signed = _signed(model, certificates, args.public_key) if args.public_key else {}
+    count = {"certificates": len(model.ledger_)} if has_rows else {}
+    facts = {"verified": model.verify() if has_rows else True, "rows_checked": has_rows, **count}
+    output.show(args, {**facts, "certificate_sha256": report.certificate_sha256, **signed})
+
+
+def _signed(model: RemovableClassifier, given: list[Certificate], key: Path) -> dict[str, Any]:
+    own = audit.check_model(model.removal_report_.proof, model.weights_sha256(), key).certificate
+    return {
+        "public_key": own.public_key,
+        "store": own.store,
+        "number": own.number,
+        "time": own.time,
+        "follows": [certificate.number for certificate in given],
+        "forgot": [name for certificate in given for name in certificate.ids],
+    }
+
+
+def _seal(certificate: Certificate) -> tuple[str, str | None]:
+    """The same whichever of its ids are hidden."""
+    return certificate.sha256, certificate.signature
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except VerificationError as error:
+        raise VerificationError(f"{path}: {error}") from error

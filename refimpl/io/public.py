@@ -28,13 +28,15 @@ def name_texts(classes: Array) -> dict[int, str]:
 
 
 def read_examples(
-    path: Path, request: Request, like: Data, classes: Array | None, embed: Embed
+    path: Path, request: Request, like: Data | None, classes: Array | None, embed: Embed
 ) -> tuple[Array, Array]:
     """The rows and labels of a file with the columns that `request` found in the data, `like`.
 
     It needs no groups. Its text may be called "description", and a row with none is left out.
     """
-    columns = like.feature_names or (like.vector_name and (like.vector_name,))
+    columns = (
+        None if like is None else like.feature_names or (like.vector_name and (like.vector_name,))
+    )
     request = replace(
         request,
         group=None,

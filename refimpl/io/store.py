@@ -12,8 +12,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from refimpl import container
-from refimpl.protected import lock_file
+from refimpl.protected import lock_file, rows_metadata
 from refimpl.removal import Certificate, RemovableClassifier
+from refimpl.removal.ledger import signer
 from refimpl.removal.overwriting import STORE_FILE
 
 
@@ -24,6 +25,12 @@ def model_file(path: str | os.PathLike[str]) -> Path:
     if not (path / STORE_FILE).exists():
         raise ValueError(f"{path} is not a store, or is damaged: it has no {STORE_FILE}")
     return path / STORE_FILE
+
+
+def is_store(path: Path) -> bool:
+    """As opposed to data, which may be a folder or a safetensors file too."""
+    file = path / STORE_FILE if path.is_dir() else path
+    return rows_metadata(file) is not None
 
 
 def check_vacant(folder: Path) -> None:
@@ -59,7 +66,7 @@ def create(folder: Path, model: RemovableClassifier) -> None:
 
 
 def holds(path: Path, certificate: Certificate) -> bool:
-    """Whether a removal was saved. An error can come after the rename that commits it."""
+    """Whether a request was saved. An error can come after the rename that commits it."""
     with suppress(OSError, ValueError, MemoryError):
         return certificate in RemovableClassifier.load(model_file(path)).ledger_
     return False
@@ -67,9 +74,9 @@ def holds(path: Path, certificate: Certificate) -> bool:
 
 @contextmanager
 def editing(
-    path: Path, backend: str | None, on_wait: Callable[[], None]
+    path: Path, backend: str | None, on_wait: Callable[[], None], signing_key: Path | None = None
 ) -> Iterator[RemovableClassifier]:
-    """The store's model, under its lock. It is saved if the block ends without an error."""
+    """The store's model, under its lock. It is saved if the block adds a certificate and ends."""
     file = model_file(path).resolve()
     with open(file, "rb"):  # so that a mistyped path leaves no lock file
         pass
@@ -83,5 +90,11 @@ def editing(
         model = RemovableClassifier.load(file, backend=backend)
         # A new certificate over tampered rows would make them look sound.
         model.check_records()
+        model.signing_key = signer(model.ledger_, signing_key)
+        # A killed `add` may have left rows that the store lacks, and no request would reach.
+        for leftover in container.leftovers(file):
+            leftover.unlink(missing_ok=True)
+        last = model.certificate_
         yield model
-        model.save(file)
+        if model.certificate_ != last:
+            model.save(file)

@@ -4,15 +4,19 @@ import hashlib
 import hmac
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
 
 from refimpl.dispatch import Array, to_host
+from refimpl.removal import signatures
+from refimpl.removal.ids import Id as Id
+from refimpl.removal.ids import request_ids
+from refimpl.removal.private_models import PrivateModel
 
 CERTIFICATE_VERSION = 2
-"""Version 1 has the same fields, but its `weights_sha256` has no salt."""
+"""Version 1 ends with `sha256`, and its `weights_sha256` has no salt."""
 LIMITS = (
     "It holds for this one published model, on features from a model that never saw the rows, "
     "with the class list public. It does not protect against someone who holds the model from "
@@ -20,7 +24,6 @@ LIMITS = (
     "each does alone."
 )
 
-Id = int | str
 ClassWeight = tuple[tuple[Any, float], ...]
 """Pairs of a label and its weight, in the order of the classes."""
 
@@ -66,7 +69,7 @@ class Certificate(Guarantee):
     scope
         What the guarantee covers, in words.
     ids
-        The ids that this request forgot; none for a fit.
+        The ids that this request forgot, if any.
     seeded
         Whether a seed was set. Whoever knows or guesses it can subtract the noise.
     weights_sha256, rows_sha256
@@ -78,6 +81,22 @@ class Certificate(Guarantee):
         The version of these fields.
     class_weight
         Pairs of a label and the weight of its rows in the loss. Any other class has the weight 1.
+    store, number, time
+        The ledger's random name, this certificate's place in it from 0, and the request's time in
+        UTC. Like `action`, they are None in version 1 and for a torch model's last layers.
+    action
+        "fit", "forget", "add", or "publish" for a private model, which leaves the weights alone.
+    returned_ids
+        The forgotten ids that this addition let back in. An addition names no other id.
+    private_models, private_epsilon
+        For "forget", the private models that were published before it, and the ε at which together
+        they hide each id, at `delta`. For "publish", that one model.
+    public_key, signature
+        The signer's Ed25519 key, and its signature on `sha256`, both in hexadecimal.
+    history_sha256
+        If signed, the hash of all the earlier certificates' hashes.
+    id_salts, hidden_ids
+        If signed, a salt for each id that is shown, and the salted hash of each that `only` hid.
 
     Examples
     --------
@@ -96,6 +115,45 @@ class Certificate(Guarantee):
     format_version: int = CERTIFICATE_VERSION
     sha256: str = ""
     class_weight: ClassWeight = ()
+    store: str | None = None
+    number: int | None = None
+    time: str | None = None
+    action: str | None = None
+    returned_ids: tuple[Id, ...] = ()
+    private_models: tuple[PrivateModel, ...] = ()
+    private_epsilon: float | None = None
+    public_key: str | None = None
+    signature: str | None = None
+    history_sha256: str | None = None
+    id_salts: tuple[str, ...] = ()
+    hidden_ids: tuple[str, ...] = ()
+
+    def only(self, ids: Any) -> Self:
+        """A copy that names these ids and hides the others. Its hash and signature still hold.
+
+        Parameters
+        ----------
+        ids
+            One id or several. Only a signed certificate can hide any.
+        """
+        shown, named = set(request_ids(ids)), {*self.ids, *self.returned_ids}
+        if absent := shown - named:
+            raise ValueError(f"the certificate does not name the id {absent.pop()!r}")
+        if shown == named:
+            return self
+        if self.signature is None:
+            raise ValueError("the certificate names other ids too, and only a signed one hides any")
+        salted = list(
+            zip(self.ids + self.returned_ids, self.id_salts, _id_hashes(self), strict=True)
+        )
+        hidden = [digest for name, _, digest in salted if name not in shown]
+        return replace(
+            self,
+            ids=tuple(name for name in self.ids if name in shown),
+            returned_ids=tuple(name for name in self.returned_ids if name in shown),
+            id_salts=tuple(salt for name, salt, _ in salted if name in shown),
+            hidden_ids=tuple(sorted([*self.hidden_ids, *hidden])),
+        )
 
     def to_json(self) -> str:
         """The certificate as one line of JSON."""
@@ -103,13 +161,12 @@ class Certificate(Guarantee):
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
-        """Read `to_json`'s text. A changed field raises, unless a forger redid the hash too."""
+        """Read `to_json`'s text. A changed field raises, unless a forger sealed it anew."""
         try:
-            values = json.loads(text)
+            values = json.loads(text, object_pairs_hook=_each_key_once)
             version = values["format_version"]
             if readable := version in range(1, CERTIFICATE_VERSION + 1):
-                tuples = {"ids": tuple(values["ids"]), "class_weight": class_weight_in(values)}
-                certificate = cls(**values | tuples)
+                certificate = cls(**values | _tuples_in(values))
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise VerificationError(f"not a certificate, or a damaged one ({error!r})") from error
         if not readable:
@@ -117,9 +174,25 @@ class Certificate(Guarantee):
                 f"the certificate has format version {version!r}, but this release reads up to "
                 f"version {CERTIFICATE_VERSION}; upgrade refimpl"
             )
-        if certificate.sha256 != own_hash(certificate):
-            raise VerificationError("the certificate does not match its own hash")
+        check_seal(certificate)
         return certificate
+
+
+_OPTIONAL = {field.name for field in fields(Certificate) if field.default in (None, ())}
+_ID_FIELDS = ("ids", "returned_ids", "id_salts", "hidden_ids")
+
+
+def check_seal(certificate: Certificate, what: str = "the certificate") -> None:
+    """The hash, and the signature under the key that it names. Whose key that is, is not asked."""
+    try:
+        is_whole = certificate.sha256 == own_hash(certificate)
+    except (ValueError, TypeError):
+        is_whole = False
+    if not is_whole:
+        raise VerificationError(f"{what} does not match its own hash: a field has been changed")
+    seal = certificate.signature, certificate.public_key
+    if seal != (None, None) and not signatures.holds(*seal, certificate.sha256):
+        raise VerificationError(f"{what} does not match its signature: a field has been changed")
 
 
 def same_terms(first: Certificate, second: Certificate) -> bool:
@@ -131,8 +204,11 @@ def guarantee_of(certificate: Guarantee) -> Guarantee:
 
 
 def fields_of(certificate: Certificate) -> dict[str, Any]:
-    """An empty `class_weight` is left out, so certificates from before it keep their hashes."""
-    return {n: value for n, value in vars(certificate).items() if n != "class_weight" or value}
+    """An empty field that version 1 lacks is left out, so its certificates keep their hashes."""
+    values = vars(certificate) | {"private_models": tuple(map(vars, certificate.private_models))}
+    return {
+        n: value for n, value in values.items() if n not in _OPTIONAL or value not in (None, ())
+    }
 
 
 def class_weight_in(values: dict[str, Any]) -> ClassWeight:
@@ -141,8 +217,12 @@ def class_weight_in(values: dict[str, Any]) -> ClassWeight:
 
 
 def own_hash(certificate: Certificate) -> str:
-    values = {name: value for name, value in fields_of(certificate).items() if name != "sha256"}
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+    """A signed one's ids count by their salted hashes, so that hiding one changes nothing."""
+    values = {n: v for n, v in fields_of(certificate).items() if n not in ("sha256", "signature")}
+    if certificate.public_key is not None:
+        values = {name: value for name, value in values.items() if name not in _ID_FIELDS}
+        values["id_hashes"] = sorted([*_id_hashes(certificate), *certificate.hidden_ids])
+    return _json_hash(values)
 
 
 def weights_hash(names: list[Any], weights: Iterable[Array], salt: bytes = b"") -> str:
@@ -156,3 +236,32 @@ def weights_hash(names: list[Any], weights: Iterable[Array], salt: bytes = b"") 
     for array in arrays:
         digest.update(array.data)
     return hmac.new(salt, digest.digest(), "sha256").hexdigest() if salt else digest.hexdigest()
+
+
+def _id_hashes(certificate: Certificate) -> list[str]:
+    named = [
+        (field, name) for field in ("ids", "returned_ids") for name in getattr(certificate, field)
+    ]
+    return [
+        _json_hash([salt, *pair]) for salt, pair in zip(certificate.id_salts, named, strict=True)
+    ]
+
+
+def _json_hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _tuples_in(values: dict[str, Any]) -> dict[str, Any]:
+    lists = {name: values[name] for name in (*_ID_FIELDS, "private_models") if name in values}
+    if not all(isinstance(items, list) for items in lists.values()):
+        raise TypeError(f"{', '.join(lists)} must be lists")
+    models = tuple(PrivateModel(**model) for model in lists.pop("private_models", ()))
+    tuples = {name: tuple(items) for name, items in lists.items()}
+    return {**tuples, "private_models": models, "class_weight": class_weight_in(values)}
+
+
+def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Of a repeated field a person would read the first value, and we the last."""
+    if len(values := dict(pairs)) < len(pairs):
+        raise ValueError("a field is repeated")
+    return values

@@ -13,6 +13,7 @@ alone. It changes the loss's Lipschitz and smoothness constants, but nothing bel
 
     fit       descend from zero until ‖∇F(w)‖/λ ≤ r
     forget    drop the rows, and descend from the last un-noised w until ‖∇F(w)‖/λ ≤ r
+    add       append the rows, and descend from the last published w until ‖∇F(w)‖/λ ≤ r
     publish   w + N(0, σ²I), with σ = 2r/μ
 
 A model that forgot some rows and a model that never saw them are both within r of one optimum,
@@ -41,7 +42,6 @@ Departures:
 - The secret state is never saved. A loaded model descends from its published weights instead, as
   does one that has changed backend or lost half its rows. A torch model's last layers always start
   from the weights that they have. None needs more noise for that, since the distance is measured.
-- Rows can be removed, but not added.
 """
 
 import math

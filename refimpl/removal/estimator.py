@@ -8,35 +8,40 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-from array_api_compat import array_namespace
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from refimpl import checks, container
 from refimpl.accounting.caveats import PrivacyLeakWarning
 from refimpl.data import containers, inputs
-from refimpl.data.batches import Batch
-from refimpl.data.sources import checked
 from refimpl.dispatch import (
     Array,
-    Backend,
     backend_of,
-    give_back,
     load_backend,
-    result_dtype,
-    sharding_of,
     to_host,
 )
 from refimpl.linear.head import LinearClassifier
 from refimpl.linear.record import fill_head, head_contents
 from refimpl.mechanisms.keys import NoiseKey, key_on_stream, require_eager
+from refimpl.removal import (
+    additions,
+    audit,
+    id_warnings,
+    ledger,
+    old_pickles,
+    overwriting,
+    private_training,
+    publication,
+    record,
+)
 from refimpl.removal import class_weight as weighting
-from refimpl.removal import id_warnings, old_pickles, overwriting, publication, record
 from refimpl.removal.certificate import Certificate, Guarantee, Id, weights_hash
 from refimpl.removal.ids import request_ids, row_ids
 from refimpl.removal.ledger import Ledger
 from refimpl.removal.memory import require_room
+from refimpl.removal.request import Request, published, with_private_model
 from refimpl.removal.retained import Retained
 from refimpl.removal.settings import check_scale, linear_head_guarantee
+from refimpl.removal.signatures import PublicKey, SigningKey
 from refimpl.removal.solving import computing, objective_on
 from refimpl.removal.state import RemovalReport, RemovalState
 
@@ -76,6 +81,9 @@ class RemovableClassifier(LinearClassifier):
         An integer repeats a run. Whoever knows or guesses it can subtract the noise.
     backend
         "numpy", "torch" or "jax". By default the type of `X` decides.
+    signing_key
+        The file from `refimpl keygen`, or an `Ed25519PrivateKey`, to sign each certificate. No file
+        or pickle holds it. Each method that issues a certificate takes one too.
 
     Attributes
     ----------
@@ -103,6 +111,7 @@ class RemovableClassifier(LinearClassifier):
 
     removal_report_: RemovalReport
     class_weight: Mapping[Any, float] | None = None  # an earlier release's pickle has none
+    signing_key: SigningKey | None = None
     _state: RemovalState | None = None
     """None in an exported model."""
     _earlier: Ledger = ()
@@ -124,6 +133,7 @@ class RemovableClassifier(LinearClassifier):
         perturbation: float = 0.01,
         random_state: int | None = None,
         backend: str | None = None,
+        signing_key: SigningKey | None = None,
     ) -> None:
         self.loss = loss
         self.l2_reg = l2_reg
@@ -136,8 +146,11 @@ class RemovableClassifier(LinearClassifier):
         self.perturbation = perturbation
         self.random_state = random_state
         self.backend = backend
+        self.signing_key = signing_key
 
-    def fit(self, X: Any, y: Any, ids: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any, ids: Any = None, *, signing_key: SigningKey | None = None
+    ) -> Self:
         """Train on a copy of the rows, and start a new ledger.
 
         Parameters
@@ -149,15 +162,8 @@ class RemovableClassifier(LinearClassifier):
             By default they are the row numbers, and never a frame's index.
         """
         guarantee = self._check_settings()
-        key = self._key(number=0)
-        if (sharded := sharding_of(X)) is not None and sharded.spans_processes:
-            raise ValueError(
-                "X spans several processes, but a removable model keeps its rows in one; "
-                "gather them, and fit there"
-            )
-        x, labels, _ = checked(Batch(X, y))
-        if labels.ndim != 1:
-            raise ValueError(f"y should be a 1d array, with a value a row, not {labels.shape}")
+        request, key = self._request("fit", (), signing_key), self._key(number=0)
+        x, labels = additions.checked_rows(X, y)
         layout = containers.layout(X, x)
         if self.classes is None:
             classes = listed = inputs.classes_in(labels)
@@ -186,12 +192,55 @@ class RemovableClassifier(LinearClassifier):
             solver = publication.mechanism_of(guarantee).solve(objective, w, key).prepared()
             report = RemovalReport(guarantee, self.classes is not None, "", b"", pairs)
             state = RemovalState(rows, b"", (), 0.0, index_ignored)
-            published = self._published(solver, key, report, state, classes, like=x)
+            attributes = published(solver, key, request, report, state, classes, like=x)
             self._adopt(classes, layout)
-            self.__dict__.update(published, _earlier=earlier)
+            self.__dict__.update(attributes, _earlier=earlier)
         return self
 
-    def forget(self, ids: Any) -> Certificate:
+    def add(
+        self,
+        X: Any,
+        y: Any,
+        ids: Any,
+        *,
+        returning: Any = (),
+        signing_key: SigningKey | None = None,
+    ) -> Certificate:
+        """Keep these rows too, update the weights, and add a certificate to the ledger.
+
+        The weights have the guarantee of `forget`, so every earlier removal still holds.
+
+        Parameters
+        ----------
+        X, y, ids
+            As in `fit`. The labels must be among `classes_`. An id may have rows already.
+        returning
+            The forgotten ids whose people have come back. Any other forgotten id is refused.
+
+        Examples
+        --------
+        >>> from refimpl import RemovableClassifier
+        >>> model = RemovableClassifier("squared").fit([[1, 0], [0, 1]], [0, 1], ids=["ann", "bo"])
+        >>> model.add([[1, 1]], [1], ids=["cy"]).number, model.ids_
+        (1, ['ann', 'bo', 'cy'])
+        """
+        if ids is None:
+            raise ValueError("add needs an id for each row, by which to forget it")
+        with self._lock:
+            state = self._require_rows()
+            request = self._request("add", state.ledger, signing_key)
+            x, labels = additions.checked_rows(X, y)
+            self._check_layout(X, x)
+            indices, names = inputs.class_indices(labels, self.classes_), row_ids(ids, x)
+            back = additions.returned(names, request_ids(returning), state.rows, state.ledger)
+            id_warnings.check_index(X, y, ids)
+            guarantee = self.removal_report_.guarantee
+            rows = additions.grown(state.rows, to_host(x), indices, names, guarantee)
+            id_warnings.warn_of_look_alikes(rows, state.rows)
+            self._update(replace(request, returned_ids=back), rows)
+            return self.certificate_
+
+    def forget(self, ids: Any, *, signing_key: SigningKey | None = None) -> Certificate:
         """Drop every row of these ids, update the weights, and add a certificate to the ledger.
 
         Parameters
@@ -211,27 +260,55 @@ class RemovableClassifier(LinearClassifier):
         >>> model.forget(2).previous_sha256 == model.ledger_[0].sha256
         True
         """
-        request = request_ids(ids)
+        names = request_ids(ids)
         with self._lock:
             state = self._require_rows()
-            if not request:
+            if not names:
                 return state.ledger[-1]
-            positions = state.rows.find(request, state.ledger)
+            request = self._request("forget", state.ledger, signing_key)
+            positions = state.rows.find(names, state.ledger)
             rows = state.rows.without(positions)
             self._warn_of_emptied_classes(state.rows.labels[positions], rows)
-            id_warnings.warn_of_survivors(request, rows)
+            id_warnings.warn_of_survivors(names, rows)
             if state.index_ignored:
                 id_warnings.warn_of_row_numbers()
-            key = self._key(number=len(state.ledger))
-            with computing(self.coef_, self.backend) as backend:
-                solver, rows = self._solve_without(positions, rows, backend, key)
-                report, left = self.removal_report_, replace(state, rows=rows)
-                published = self._published(
-                    solver, key, report, left, self.classes_, like=self.coef_, ids=request
-                )
-            self.__dict__.update(published)
+            self._update(replace(request, ids=names), rows, positions)
             state.rows.wipe(positions)
             return self.certificate_
+
+    def train_private(
+        self, estimator: Any, *, public: Any = None, signing_key: SigningKey | None = None
+    ) -> Any:
+        """Fit a private model on the retained rows, and enter it in the ledger.
+
+        Each later erasure's certificate lists it. `save` this object before that model goes out.
+
+        Parameters
+        ----------
+        estimator
+            A `PrivateClassifier`, of which a fitted clone is returned. The ids are its groups, and
+            it takes this model's `classes` if it has none.
+        public
+            As in `PrivateClassifier.fit`.
+
+        Examples
+        --------
+        >>> from refimpl import PrivateClassifier, RemovableClassifier
+        >>> model = RemovableClassifier("squared", classes=[0, 1])
+        >>> _ = model.fit([[1, 0], [0, 1], [1, 1]], [0, 1, 1])
+        >>> private = model.train_private(PrivateClassifier(epsilon=2.0))
+        >>> round(model.forget(2).private_epsilon, 6)
+        2.0
+        """
+        with self._lock:
+            state, report = self._require_rows(), self.removal_report_
+            request = self._request("publish", state.ledger, signing_key)
+            self.check_records()  # the new certificate repeats the last one's hashes
+            private = private_training.prepared(estimator, self, state.ledger)
+            private_training.fit(private, self, state.rows, public)
+            entry = private_training.record_of(private, len(state.ledger), request.time)
+            self.__dict__.update(with_private_model(entry, request, report, state))
+            return private
 
     def verify(self) -> bool:
         """Check the ledger and the hashes, then solve again from the retained rows alone.
@@ -252,6 +329,26 @@ class RemovableClassifier(LinearClassifier):
                 )
                 rounding = publication.rounding_bound([w], state.dtype_eps)
                 publication.verify(last, matches, objective, w, rounding)
+        return True
+
+    def verify_certificate(self, certificate: Certificate, public_key: PublicKey) -> bool:
+        """Check the signature, and that the weights are this certificate's or a later one's.
+
+        It needs no rows, so it works on an export. Returns True or raises `VerificationError`. A
+        signature shows who said it. Only `verify`, on the rows, shows that it is true.
+
+        Parameters
+        ----------
+        certificate
+            A signed one, in which ids may be hidden.
+        public_key
+            The `.pub` file from `refimpl keygen`, or an `Ed25519PublicKey`.
+        """
+        if not isinstance(certificate, Certificate):
+            raise TypeError("certificate must be a Certificate; Certificate.from_json reads one")
+        with self._lock:
+            sha256 = self.weights_sha256()
+            audit.check_follows(self.removal_report_.proof, sha256, certificate, public_key)
         return True
 
     def check_records(self) -> None:
@@ -287,8 +384,8 @@ class RemovableClassifier(LinearClassifier):
         Parameters
         ----------
         path
-            This model's own earlier state there is replaced. A file with removals that this model
-            lacks is refused, and so is another store. Another fit's file goes with a warning.
+            This model's own earlier state there is replaced. A file with certificates that this
+            model lacks is refused, and so is another store. Another fit's file goes with a warning.
         overwrite
             Replace any of those without a word.
         """
@@ -308,16 +405,22 @@ class RemovableClassifier(LinearClassifier):
             container.write(path, self._contents(None))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], *, backend: str | None = None) -> Self:
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        backend: str | None = None,
+        signing_key: SigningKey | None = None,
+    ) -> Self:
         """Open a file from `save` or `export`. Its weights are NumPy arrays."""
-        model = cls(backend=backend)
+        model = cls(backend=backend, signing_key=signing_key)
         fill_removable(model, container.read(path))
         return model
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
             attributes = dict(super().__getstate__())
-            for name in ("_mutex", "_solver", "_earlier"):
+            for name in ("_mutex", "_solver", "_earlier", "signing_key"):
                 attributes.pop(name, None)
             if self._state is not None:
                 attributes["_state"] = replace(self._state, rows=self._state.rows.compact())
@@ -336,6 +439,7 @@ class RemovableClassifier(LinearClassifier):
         if self.backend is not None:
             load_backend(self.backend)
         self._key(number=0)
+        ledger.signer((), self.signing_key)
         weighting.check(self.class_weight)
         return linear_head_guarantee(**{name: getattr(self, name) for name in record.SETTINGS})
 
@@ -345,6 +449,14 @@ class RemovableClassifier(LinearClassifier):
         if self.random_state is not None:
             checks.integer("random_state", self.random_state, minimum=0)
         return key_on_stream(self.random_state, number)
+
+    def _request(self, action: str, entries: Ledger, key: SigningKey | None) -> Request:
+        """It is dated before the work, whose length depends on the rows."""
+        signer = ledger.signer(entries, self.signing_key if key is None else key)
+        return Request(action, ledger.now(), signer)
+
+    def _check_layout(self, X: Any, x: Array) -> None:
+        validate_data(self, containers.with_names(X, x), reset=False, skip_check_array=True)
 
     def _require_rows(self, error: type[Exception] = ValueError) -> RemovalState:
         check_is_fitted(self)
@@ -362,52 +474,27 @@ class RemovableClassifier(LinearClassifier):
     def _weights(self) -> Array:
         return np.column_stack([to_host(self.coef_), to_host(self.intercept_)]).astype(np.float64)
 
-    def _solve_without(
-        self, positions: Array, rows: Retained, backend: Backend, key: NoiseKey
-    ) -> tuple[Any, Retained]:
-        guarantee, solver = self.removal_report_.guarantee, self._solver
+    def _update(self, request: Request, rows: Retained, removed: Array = None) -> None:
+        """Solve on `rows` and publish. If they differ only by `removed`, the solver goes on."""
+        state, report, solver = self._require_rows(), self.removal_report_, self._solver
+        key, guarantee = self._key(number=len(state.ledger)), report.guarantee
         mechanism = publication.mechanism_of(guarantee)
-        mostly_gaps = 2 * rows.count < len(rows.live)
-        if solver is not None and backend_of(solver.w).name == backend.name and not mostly_gaps:
-            return mechanism.remove(solver, positions, key), rows
-        require_room(rows.x, len(self.classes_), guarantee)
-        rows = rows.compact()
-        c = weighting.as_vector(self.removal_report_.class_weight, self.classes_)
-        objective, start = objective_on(backend, self.coef_, rows, self._weights(), guarantee, c)
-        return mechanism.solve(objective, start, key), rows
-
-    def _published(
-        self,
-        solver: Any,
-        key: NoiseKey,
-        report: RemovalReport,
-        state: RemovalState,
-        classes: Array,
-        like: Array,
-        ids: tuple[Id, ...] = (),
-    ) -> dict[str, Any]:
-        """The attributes of the next model, to be set all at once."""
-        finfo = array_namespace(like).finfo(result_dtype(like))
-        (coef, intercept), certificate, secret, salt = publication.publish(
-            report.guarantee,
-            solver.w,
-            key,
-            finfo=finfo,
-            names=classes.tolist(),
-            to_weights=lambda w: [_hand_back(part, like) for part in (w[:, :-1], w[:, -1])],
-            hash_rows=state.rows.commitment,
-            ids=ids,
-            previous=state.ledger[-1] if state.ledger else None,
-            class_weight=report.class_weight,
-        )
-        ledger = (*state.ledger, certificate)
-        return {
-            "coef_": coef,
-            "intercept_": intercept,
-            "removal_report_": replace(report, certificate_sha256=certificate.sha256, salt=salt),
-            "_state": replace(state, secret=secret, ledger=ledger, dtype_eps=float(finfo.eps)),
-            "_solver": solver,
-        }
+        with computing(self.coef_, self.backend) as backend:
+            is_warm = solver is not None and backend_of(solver.w).name == backend.name
+            mostly_gaps = 2 * rows.count < len(rows.live)
+            if is_warm and removed is not None and not mostly_gaps:
+                solver = mechanism.remove(solver, removed, key)
+            else:
+                require_room(rows.x, len(self.classes_), guarantee)
+                rows = rows.compact()
+                c = weighting.as_vector(report.class_weight, self.classes_)
+                objective, w = objective_on(
+                    backend, self.coef_, rows, self._weights(), guarantee, c
+                )
+                solver = mechanism.solve(objective, w, key)
+            state = replace(state, rows=rows)
+            attributes = published(solver, key, request, report, state, self.classes_, self.coef_)
+        self.__dict__.update(attributes)
 
     def _warn_of_emptied_classes(self, labels: Array, rows: Retained) -> None:
         if self.removal_report_.classes_public:
@@ -430,12 +517,12 @@ def fill_removable(model: RemovableClassifier, contents: container.Contents) -> 
         model.removal_report_, model._state = report, record.read_state(contents, report)
 
 
+def holds_rows(model: RemovableClassifier, x: Array, y: Array, ids: list[Id] | None) -> bool:
+    """Whether these very rows were added before, as by a command that was killed after its work."""
+    labels = inputs.class_indices(y, model.classes_)
+    return additions.already_held(model._require_rows().rows, x, labels, ids)
+
+
 def note_ignored_index(model: RemovableClassifier) -> None:
     """Record that the fit's ids are row numbers though its file had an index. `forget` warns."""
     model._state = replace(model._require_rows(), index_ignored=True)
-
-
-def _hand_back(weights: Array, like: Array) -> Array:
-    # Adding 0 copies. A view would keep, and pickle, the array behind it.
-    weights = give_back(weights + 0, like, result_dtype(like))
-    return backend_of(like).placement.move(weights, like) if sharding_of(like) else weights

@@ -48,9 +48,15 @@ def warn_of_row_numbers() -> None:
     )
 
 
-def warn_of_look_alikes(rows: Retained) -> None:
-    if rows.ambiguous:
-        first = next(name for name in rows.live_ids() if spelling(name) in rows.ambiguous)
+def warn_of_look_alikes(rows: Retained, before: Retained | None = None) -> None:
+    """After an addition, only of those that it brought."""
+    if not rows.ambiguous:
+        return
+    known = set(before.live_ids() if before else ())
+    new = (name for name in rows.live_ids() if name not in known)
+    if (
+        first := next((name for name in new if spelling(name) in rows.ambiguous), None)
+    ) is not None:
         _warn(
             f"the ids {listed(rows.spelled_like([first]))} look alike, but each is an id of its "
             "own, and forgetting one keeps the rest; if they are one person, normalise their "

@@ -14,9 +14,9 @@ from array_api_compat import array_namespace, is_array_api_obj
 
 from refimpl.data.names import plain
 from refimpl.dispatch import Array, to_host
-from refimpl.removal.certificate import Id
 from refimpl.spelling import as_text, is_rounded, meaning
 
+Id = int | str
 WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]{0,3999})(?:\.0+)?")
 """An integer as a table spells it, even from a column of floats. 007 is not 7."""
 _BYTES = bytes | bytearray | memoryview

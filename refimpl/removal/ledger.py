@@ -1,29 +1,118 @@
 """The chain of certificates: the fit's, and then one for each request."""
 
+import datetime
+import hashlib
 import re
+import secrets
+from collections.abc import Iterable
+from dataclasses import replace
 
-from refimpl.removal.certificate import Certificate, Id, VerificationError, own_hash, same_terms
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from refimpl.removal import signatures
+from refimpl.removal.certificate import (
+    CERTIFICATE_VERSION,
+    Certificate,
+    Id,
+    VerificationError,
+    check_seal,
+    own_hash,
+    same_terms,
+)
+from refimpl.removal.private_models import PrivateModel, epsilon_together
 
 Ledger = tuple[Certificate, ...]
+
+
+def now() -> str:
+    return datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def signer(ledger: Ledger, key: signatures.SigningKey | None) -> Ed25519PrivateKey | None:
+    """The key for the next entry. Once a ledger is signed, only its own key will do."""
+    private = None if key is None else signatures.private_key(key)
+    if ledger and (name := ledger[-1].public_key) is not None:
+        if private is None:
+            raise ValueError(
+                "this store is signed, so it takes no unsigned entry; give its key, with --sign "
+                "or signing_key=; nothing was changed"
+            )
+        if (other := signatures.key_name(private)) != name:
+            raise ValueError(
+                f"this store is signed with the key {name[:16]}, not {other[:16]}; "
+                "nothing was changed"
+            )
+    return private
+
+
+def extended(ledger: Ledger, entry: Certificate, key: Ed25519PrivateKey | None) -> Ledger:
+    """The ledger with `entry` in its next place, and signed if there is a key."""
+    entry = replace(
+        entry,
+        format_version=CERTIFICATE_VERSION,
+        store=store_name(ledger) if ledger else secrets.token_hex(16),
+        number=len(ledger),
+        previous_sha256=ledger[-1].sha256 if ledger else None,
+    )
+    if entry.action == "forget":
+        models = private_models(ledger)
+        epsilon = epsilon_together(models, entry.delta)
+        entry = replace(entry, private_models=models, private_epsilon=epsilon)
+    if key is not None:
+        entry = replace(
+            entry,
+            public_key=signatures.key_name(key),
+            history_sha256=history_hash(earlier.sha256 for earlier in ledger),
+            id_salts=tuple(secrets.token_hex(16) for _ in entry.ids + entry.returned_ids),
+        )
+    sha256 = own_hash(entry)
+    signature = None if key is None else signatures.sign(key, sha256)
+    return *ledger, replace(entry, sha256=sha256, signature=signature)
+
+
+def store_name(ledger: Ledger) -> str:
+    """A first certificate of version 1 has no name in it, so its hash serves."""
+    return ledger[0].store or ledger[0].sha256[:32]
+
+
+def history_hash(hashes: Iterable[str]) -> str:
+    return hashlib.sha256("".join(hashes).encode()).hexdigest()
 
 
 def check_chain(ledger: Ledger) -> None:
     if not ledger:
         raise VerificationError("the ledger is empty")
-    previous = None
-    for number, certificate in enumerate(ledger):
-        if certificate.sha256 != own_hash(certificate):
-            raise VerificationError(f"certificate {number} does not match its own hash")
-        if certificate.previous_sha256 != previous:
+    for number, entry in enumerate(ledger):
+        check_seal(entry, f"certificate {number}")
+        previous = ledger[number - 1] if number else None
+        if entry.previous_sha256 != (previous and previous.sha256):
             raise VerificationError(f"the ledger's chain is broken before certificate {number}")
-        if not same_terms(certificate, ledger[0]):
+        if not same_terms(entry, ledger[0]):
             raise VerificationError(f"certificate {number} has other terms than the fit")
-        previous = certificate.sha256
+        if (entry.store, entry.number) not in ((None, None), (store_name(ledger), number)):
+            raise VerificationError(f"certificate {number} names another store, or another place")
+        if previous and previous.public_key not in (None, entry.public_key):
+            raise VerificationError(
+                f"certificate {number} is not signed with the key of those before it"
+            )
+        if entry.hidden_ids:
+            raise VerificationError(f"certificate {number} hides ids that the ledger must hold")
+    _check_private_models(ledger)
 
 
 def forgotten(ledger: Ledger) -> dict[Id, int]:
-    """Each forgotten id, and the number of its certificate."""
-    return {name: number for number, entry in enumerate(ledger) for name in entry.ids}
+    """Each id that is forgotten and has not come back, and the number of its certificate."""
+    numbers: dict[Id, int] = {}
+    for number, entry in enumerate(ledger):
+        for name in entry.returned_ids:
+            numbers.pop(name, None)
+        numbers.update(dict.fromkeys(entry.ids, number))
+    return numbers
+
+
+def private_models(ledger: Ledger) -> tuple[PrivateModel, ...]:
+    entered = (entry for entry in ledger if entry.action == "publish")
+    return tuple(model for entry in entered for model in entry.private_models)
 
 
 def certificates_of(ids: list[Id], ledger: Ledger) -> list[Certificate]:
@@ -45,3 +134,14 @@ def to_lines(ledger: Ledger) -> bytes:
 
 def from_lines(data: bytes) -> Ledger:
     return tuple(map(Certificate.from_json, data.splitlines()))
+
+
+def _check_private_models(ledger: Ledger) -> None:
+    models: tuple[PrivateModel, ...] = ()
+    least = 0.0
+    for number, entry in enumerate(ledger):
+        if entry.action == "publish":
+            models += entry.private_models
+            least = epsilon_together(models, entry.delta) * (1 - 1e-9)  # machines round apart
+        elif entry.ids and (entry.private_models != models or (entry.private_epsilon or 0) < least):
+            raise VerificationError(f"certificate {number} misstates the private models before it")

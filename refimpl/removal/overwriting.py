@@ -11,7 +11,7 @@ import numpy as np
 
 from refimpl import container, protected
 from refimpl.removal.id_warnings import listed
-from refimpl.removal.ledger import Ledger, forgotten, from_lines
+from refimpl.removal.ledger import Ledger, forgotten, from_lines, private_models
 from refimpl.removal.retained import Retained
 from refimpl.removal.state import RemovalState
 
@@ -43,10 +43,17 @@ def check(path: str | os.PathLike[str], state: RemovalState, earlier: Ledger) ->
         raise ValueError(f"cannot write {path}: it is another store's rows and ledger; {remedy}")
     erased = forgotten(theirs)
     is_stale = is_own and theirs[-1] not in known
-    if is_stale or not erased.keys() <= forgotten((*earlier, *state.ledger)).keys():
+    made = {name for entry in known for name in entry.ids}
+    unseen = [entry for entry in theirs if entry not in known]
+    if (is_stale and any(entry.ids for entry in unseen)) or not erased.keys() <= made:
         raise ValueError(
             f"cannot write {path}: its ledger has removals that this model lacks, and their rows "
             "could come back; load it and forget there, or pass overwrite=True"
+        )
+    if is_stale or private_models(theirs) or (theirs and theirs[-1].signature):
+        raise ValueError(
+            f"cannot write {path}: its ledger has added rows, private models or signatures that "
+            "this model lacks; load it and go on from there, or pass overwrite=True"
         )
     if len(theirs) == 1 and (is_own or _same_rows(tensors, state.rows)):
         return

@@ -18,6 +18,7 @@ from refimpl.removal.certificate import (
     Guarantee,
     Id,
     VerificationError,
+    check_seal,
     guarantee_of,
     own_hash,
     weights_hash,
@@ -87,8 +88,7 @@ def check_certificate(certificate: Certificate, matches: Mapping[str, bool]) -> 
 
     `matches` names each thing that the certificate holds a hash of, and says if it still agrees.
     """
-    if certificate.sha256 != own_hash(certificate):
-        raise VerificationError("the certificate does not match its own hash")
+    check_seal(certificate)
     for what, agrees in matches.items():
         if not agrees:
             raise VerificationError(f"the {what} are not those last certified")

@@ -7,7 +7,14 @@ import numpy as np
 
 from refimpl.container import Contents
 from refimpl.removal import ledger
-from refimpl.removal.certificate import Guarantee, class_weight_in, guarantee_of
+from refimpl.removal.audit import Proof, proof_of
+from refimpl.removal.certificate import (
+    Certificate,
+    Guarantee,
+    class_weight_in,
+    fields_of,
+    guarantee_of,
+)
 from refimpl.removal.ids import row_ids
 from refimpl.removal.retained import Retained
 from refimpl.removal.state import RemovalReport, RemovalState
@@ -24,18 +31,26 @@ def add_report(contents: Contents, report: RemovalReport) -> None:
         **({"salt": report.salt.hex()} if report.salt else {}),
         **({"class_weight": report.class_weight} if report.class_weight else {}),
     }
+    if report.proof is not None:
+        contents.sections["certificate"] = fields_of(report.proof.certificate)
+        history = bytes.fromhex("".join(report.proof.history))
+        contents.tensors["history"] = np.frombuffer(history, np.uint8).reshape(-1, 32)
 
 
 def read_report(contents: Contents) -> RemovalReport:
     report = contents.sections["report"]
     guarantee, salt = Guarantee(**report["terms"]), bytes.fromhex(report.get("salt", ""))
-    return RemovalReport(
+    read = RemovalReport(
         guarantee,
         report["classes_public"],
         report["certificate_sha256"],
         salt,
         class_weight_in(report),
+        _read_proof(contents),
     )
+    if read.proof is not None:
+        _require_report_of(read.proof.certificate, read)
+    return read
 
 
 def add_state(contents: Contents, state: RemovalState) -> None:
@@ -65,10 +80,22 @@ def read_state(contents: Contents, report: RemovalReport) -> RemovalState | None
     if not 0 <= labels.min() <= labels.max() < classes:
         raise ValueError("a label is not in the class list")
     certificates = ledger.from_lines(lines)
-    last = certificates[-1]
-    reported = report.guarantee, report.class_weight, report.certificate_sha256
-    if (guarantee_of(last), last.class_weight, last.sha256) != reported:
-        raise ValueError("the report does not match the last certificate")
+    _require_report_of(certificates[-1], report)
+    if report.proof != proof_of(certificates):
+        raise ValueError("the signed certificate and its history do not match the ledger")
     rows = Retained.of(x, labels, row_ids(json.loads(ids), x))
     eps, index_ignored = contents.sections["dtype_eps"], "index_ignored" in contents.sections
     return RemovalState(rows, secret, certificates, float(eps), index_ignored)
+
+
+def _read_proof(contents: Contents) -> Proof | None:
+    if "certificate" not in contents.sections:
+        return None
+    certificate = Certificate.from_json(json.dumps(contents.sections["certificate"]))
+    return Proof(certificate, tuple(row.tobytes().hex() for row in contents.tensors["history"]))
+
+
+def _require_report_of(last: Certificate, report: RemovalReport) -> None:
+    reported = report.guarantee, report.class_weight, report.certificate_sha256
+    if (guarantee_of(last), last.class_weight, last.sha256) != reported:
+        raise ValueError("the report does not match the last certificate")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from refimpl.removal.audit import Proof
 from refimpl.removal.certificate import ClassWeight, Guarantee, VerificationError
 from refimpl.removal.ledger import Ledger, check_chain, forgotten
 from refimpl.removal.retained import Retained
@@ -17,6 +18,8 @@ class RemovalReport:
     salt: bytes = field(repr=False)
     """The key of that certificate's hash of the weights. It is empty for one of version 1."""
     class_weight: ClassWeight = ()
+    proof: Proof | None = field(default=None, repr=False)
+    """Of a signed store: its last `certificate`, with no id shown, and the earlier ones' hashes."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,92 @@
+"""Put new rows into a store and its model, and print the certificate."""
+
+import argparse
+import warnings
+from dataclasses import replace
+
+from refimpl import RemovableClassifier
+from refimpl.cli import editing, options, output, placement, sources
+from refimpl.io.data import UNNAMED
+from refimpl.io.embedder import DEFAULT_EMBEDDER
+from refimpl.io.source import Source, request_for
+from refimpl.linear.head import file_columns
+from refimpl.removal.estimator import holds_rows, note_ignored_index
+from refimpl.removal.ids import Id, as_stored, each_id
+from refimpl.removal.ledger import forgotten
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_store(parser)
+    options.add_data(parser)
+    options.add_label(parser)
+    parser.add_argument("--id", metavar="COL", help="the column of ids; default: the store's")
+    parser.add_argument(
+        "--returning",
+        metavar="ID",
+        action="append",
+        default=[],
+        help="let in this forgotten id, whose person has come back; repeat for more",
+    )
+    parser.add_argument(
+        "--again", action="store_true", help="add the rows even if the store holds them all"
+    )
+    options.add_sign(parser)
+    options.add_seed(parser)
+    options.add_backend(parser)
+    options.add_device(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    with (
+        placement.on_device(args),
+        editing.certifying(args, "the rows were added", "do not add them again") as model,
+    ):
+        source = _open(args, model)
+        x, y, given = source.whole(model.classes_)
+        known = {*model.ids_, *forgotten(model.ledger_)}
+        ids = None if given is None else _as_stored(args, each_id(given), known)
+        if not args.again and holds_rows(model, x, y, ids):
+            raise ValueError(
+                f"{args.store} already holds the rows of {args.data}, so nothing was changed; if "
+                "they really came twice, pass --again"
+            )
+        if ids is None:
+            first = max(map(int, known)) + 1
+            ids = list(range(first, first + len(x)))
+        model.add(x, y, ids, returning=as_stored(args.returning, known))
+        if source.index_ignored:
+            note_ignored_index(model)
+    if given is None:
+        output.note(f"the new rows have the ids {ids[0]} to {ids[-1]}")
+
+
+def _open(args: argparse.Namespace, model: RemovableClassifier) -> Source:
+    columns = file_columns(model)
+    if args.id is None and not columns:
+        raise ValueError(f"{args.store} was made in Python, so name the column of ids with --id")
+    if args.id is not None and columns and "id" not in columns:
+        raise ValueError(
+            f"the ids of {args.store} are row numbers, which the values of {args.id!r} would be "
+            "taken for; leave out --id"
+        )
+    embedder = args.embedder or columns.get("embedder", DEFAULT_EMBEDDER)
+    if embedder != columns.get("embedder", embedder):
+        warnings.warn(
+            f"the store's rows were embedded by {columns['embedder']}, so {embedder} must be a "
+            "copy of that model",
+            stacklevel=1,
+        )
+    # The reader matches the names itself.
+    warnings.filterwarnings("ignore", "X does not have valid feature names")
+    group = columns.get("id") if args.id is None else args.id
+    request = request_for(model, sources.request(args, args.label or UNNAMED, group=group))
+    return sources.open_data(args, replace(request, for_fit=True), embedder, for_store=True)
+
+
+def _as_stored(args: argparse.Namespace, ids: list[Id], known: set[Id]) -> list[Id]:
+    """One day's file may hold as numbers the ids that another held as text."""
+    stored = as_stored(list(map(str, ids)), known)
+    kind = type(next(iter(known)))
+    if odd := [name for name in stored if not isinstance(name, kind)]:
+        raise ValueError(f"{args.data} has the id {odd[0]!r}, but the store's ids are integers")
+    return stored

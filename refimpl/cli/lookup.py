@@ -1,0 +1,69 @@
+"""Show what a store holds of one id, and what has been published about it."""
+
+import argparse
+from pathlib import Path
+
+from refimpl import RemovableClassifier, container
+from refimpl.cli import options, output
+from refimpl.io.store import model_file
+from refimpl.removal import ledger
+from refimpl.removal.ids import as_stored
+from refimpl.removal.private_models import PrivateModel, epsilon_together
+from refimpl.removal.retained import spelling
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_store(parser)
+    parser.add_argument("name", metavar="ID", help="an id that is kept or forgotten")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="write the certificate of its erasure, with every other id hidden",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    model = RemovableClassifier.load(model_file(args.store))
+    model.check_records()
+    entries, ids, erased = model.ledger_, model.ids_, ledger.forgotten(model.ledger_)
+    (name,) = as_stored([args.name], known := {*ids, *erased})
+    alike = [other for other in known if other != name and spelling(other) == spelling(name)]
+    if name not in known:
+        hint = f", but one is spelled {alike[0]!a}" if alike else ""
+        raise ValueError(f"{args.store} has never held the id {name!r}{hint}")
+    for other in alike:
+        output.note(f"{other!a} looks alike, but is another id; look it up too")
+    if args.output:
+        if name not in erased:
+            raise ValueError(f"the id {name!r} is kept, so it has no certificate of erasure")
+        output.check_writable(args.output, args.store)
+        container.write_atomically(
+            args.output, ledger.to_lines((entries[erased[name]].only(name),))
+        )
+
+    models, delta = ledger.private_models(entries[: erased.get(name)]), entries[0].delta
+    facts = {
+        "id": name,
+        "rows": ids.count(name),
+        "forgotten_by": erased.get(name),
+        "forgotten_at": entries[erased[name]].time if name in erased else None,
+        "private_epsilon": epsilon_together(models, delta),
+        "delta": delta,
+    }
+    if args.json:
+        output.show(args, {**facts, "private_models": list(map(vars, models))})
+        return
+    output.show(args, {**facts, "private_models": len(models)})
+    for private in models:
+        print(f"  {_described(private)}")
+    span = f"from before certificate {erased[name]}" if name in erased else "made since it came"
+    print(f"\nThis epsilon does not cover the store's own model: an export {span} is not private.")
+
+
+def _described(model: PrivateModel) -> str:
+    caveats = {"seeded, so not private if the seed is known": model.seeded}
+    caveats["its class list is not covered"] = not model.classes_public
+    facts = f"{model.time}, {model.weights_sha256[:12]}, epsilon {model.epsilon:.6g}"
+    return "; ".join([f"certificate {model.number}: {facts}", *filter(caveats.get, caveats)])

@@ -1,0 +1,94 @@
+"""Ed25519 keys in PEM files, and their signatures on a certificate's hash."""
+
+import functools
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from refimpl import container
+
+SigningKey = str | os.PathLike[str] | Ed25519PrivateKey
+PublicKey = str | os.PathLike[str] | Ed25519PublicKey
+
+_PURPOSE = b"refimpl certificate\n"  # so that nothing else that the key signs passes for one
+_LONGEST_FILE = 2**14
+
+
+def generate(private_file: Path, public_file: Path) -> Ed25519PublicKey:
+    """Write both files or neither. A lost key cannot be made again, so no file is replaced."""
+    key, pem = Ed25519PrivateKey.generate(), serialization.Encoding.PEM
+    private = key.private_bytes(
+        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    public = key.public_key().public_bytes(pem, serialization.PublicFormat.SubjectPublicKeyInfo)
+    with ExitStack() as undo:
+        for path, data, mode in ((private_file, private, 0o600), (public_file, public, 0o666)):
+            with open(path, "xb", opener=functools.partial(os.open, mode=mode)) as file:
+                undo.callback(path.unlink)
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+        container.sync_folder(private_file.resolve().parent)
+        undo.pop_all()
+    return key.public_key()
+
+
+def private_key(key: SigningKey) -> Ed25519PrivateKey:
+    load = functools.partial(serialization.load_pem_private_key, password=None)
+    found: Ed25519PrivateKey = _read(key, "private", Ed25519PrivateKey, load)
+    return found
+
+
+def public_key(key: PublicKey) -> Ed25519PublicKey:
+    found: Ed25519PublicKey = _read(
+        key, "public", Ed25519PublicKey, serialization.load_pem_public_key
+    )
+    return found
+
+
+def key_name(key: Ed25519PrivateKey | Ed25519PublicKey) -> str:
+    """The public key in hexadecimal, as a certificate holds it."""
+    public = key.public_key() if isinstance(key, Ed25519PrivateKey) else key
+    return public.public_bytes_raw().hex()
+
+
+def sign(key: Ed25519PrivateKey, sha256: str) -> str:
+    return key.sign(_PURPOSE + sha256.encode()).hex()
+
+
+def holds(signature: Any, name: Any, sha256: str) -> bool:
+    """Whether the key of that name signed the hash. Both may come from a damaged file."""
+    try:
+        raw = bytes.fromhex(signature)
+        key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(name))
+        key.verify(raw, _PURPOSE + sha256.encode())
+    except (InvalidSignature, ValueError, TypeError):
+        return False
+    return bool(raw.hex() == signature)
+
+
+def _read(key: Any, half: str, kind: type, load: Callable[[bytes], Any]) -> Any:
+    if isinstance(key, kind):
+        return key
+    # No message may repeat the argument, which could be the secret itself.
+    if not isinstance(key, str | os.PathLike) or "KEY-----" in str(key):
+        raise TypeError(f"the {half} key must be the path of a PEM file, or an {kind.__name__}")
+    with open(key, "rb") as file:
+        data = file.read(_LONGEST_FILE)
+    try:
+        if isinstance(found := load(data), kind):
+            return found
+        why = "it is a key of another kind"
+    except TypeError:
+        why = "it has a passphrase; open it with `cryptography`, and pass the key in Python"
+    except (ValueError, UnsupportedAlgorithm):
+        other = "public" if half == "private" else "private"
+        is_swapped = f"{other.upper()} KEY-----".encode() in data
+        why = f"it holds a {other} key" if is_swapped else "`refimpl keygen` makes a pair"
+    raise ValueError(f"{key} is not an Ed25519 {half} key in PEM format: {why}")
