@@ -1,4 +1,4 @@
-"""A trained classifier as a torch module."""
+"""A trained classifier as a torch module, which `torch.jit.script` and `torch.export` take."""
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +10,13 @@ class UnitRowLinear(nn.Linear):
     """`nn.Linear` on rows scaled to unit norm."""
 
     def forward(self, input: Tensor) -> Tensor:
-        x = input.to(torch.promote_types(input.dtype, torch.float32))
-        tiny = torch.finfo(x.dtype).smallest_normal
+        # TorchScript has neither `torch.finfo` nor `super()`.
+        is_wide = input.dtype == torch.float64
+        x = input if is_wide else input.float()
+        tiny = 2.0**-1022 if is_wide else 2.0**-126  # the smallest normal number
         x = x / x.detach().abs().amax(dim=-1, keepdim=True).clamp(min=tiny)  # squares stay finite
-        return super().forward(nn.functional.normalize(x, dim=-1).to(self.weight.dtype))
+        x = nn.functional.normalize(x, dim=-1, eps=tiny).to(self.weight.dtype)
+        return nn.functional.linear(x, self.weight, self.bias)
 
 
 def as_module(coef: Array, intercept: Array, unit_rows: bool) -> nn.Linear:
