@@ -1,23 +1,44 @@
-"""Write a store's model to a file that holds no rows and no ids."""
+"""Write a model to a file that holds no rows and no ids, for refimpl or for any ONNX runtime."""
 
 import argparse
 from pathlib import Path
 
 from refimpl import RemovableClassifier
-from refimpl.cli import options, output
-from refimpl.io.store import model_file
+from refimpl.cli import output, sources
+from refimpl.io import export_onnx
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_store(parser)
     parser.add_argument(
-        "-o", "--output", type=Path, metavar="MODEL", required=True, help="the file to write"
+        "store",
+        type=Path,
+        metavar="MODEL",
+        help="a store; with --onnx, also its export or a private model",
+    )
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", required=True, help="the file to write"
+    )
+    parser.add_argument(
+        "--onnx", action="store_true", help="write ONNX, as is also done if FILE ends in .onnx"
     )
 
 
 def run(args: argparse.Namespace) -> None:
-    model = RemovableClassifier.load(model_file(args.store))
+    ending = args.output.suffix.lower()
+    as_onnx = args.onnx or ending == ".onnx"
+    if as_onnx and ending == ".safetensors":
+        raise ValueError(f"cannot write {args.output} with --onnx; name a .onnx file")
+    model = sources.open_classifier(args.store)
     output.check_writable(args.output, args.store)
-    model.check_records()
-    model.export(args.output)
+    if isinstance(model, RemovableClassifier) and (hasattr(model, "ledger_") or not as_onnx):
+        model.check_records()
+    if as_onnx:
+        export_onnx(model, args.output)
+    elif isinstance(model, RemovableClassifier):
+        model.export(args.output)
+    else:
+        raise ValueError(
+            f"{args.store} holds a {type(model).__name__}, which has no rows to leave out; "
+            "hand it over as it is, or convert it with --onnx"
+        )
     output.show(args, {"model": str(args.output), **output.guarantee(model)})

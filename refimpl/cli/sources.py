@@ -3,6 +3,7 @@
 import argparse
 import warnings
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from refimpl.cli import output, placement
@@ -26,10 +27,15 @@ def open_data(args: argparse.Namespace, request: Request, embedder: str, **more:
     return Source(paths, request, load_embedder, **more)
 
 
-def open_model(args: argparse.Namespace) -> Any:
-    model = load(args.model, backend=args.backend)
+def open_classifier(path: Path, backend: str | None = None) -> Any:
+    model = load(path, backend=backend)
     if not isinstance(model, LinearClassifier):
-        raise ValueError(f"{args.model} holds a {type(model).__name__}, not a classifier")
+        raise ValueError(f"{path} holds a {type(model).__name__}, not a classifier")
+    return model
+
+
+def open_model(args: argparse.Namespace) -> Any:
+    model = open_classifier(args.model, args.backend)
     if is_multilabel(model):
         raise ValueError(
             f"{args.model} gives several labels a row, but the command line serves one; "
@@ -44,12 +50,13 @@ def open_data_for(
     label: str | None,
     group: str | None = None,
     private: bool = False,
+    verbatim_ids: bool = False,
 ) -> Source:
     """`private` reads as strictly as a fit, so that no row decides how another is read."""
     # The reader matches the names itself.
     warnings.filterwarnings("ignore", "X does not have valid feature names")
     embedder = args.embedder or file_columns(model).get("embedder", DEFAULT_EMBEDDER)
-    wanted = request_for(model, request(args, label, group=group))
+    wanted = request_for(model, request(args, label, group=group, verbatim_ids=verbatim_ids))
     return open_data(args, replace(wanted, for_fit=private), embedder)
 
 

@@ -54,7 +54,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         """The logits; with two classes, the second's lead over the first, as in scikit-learn."""
         if len(getattr(self, "classes_", ())) == 2 and not is_multilabel(self):
             return self._scores(X, lambda logits: logits[:, 1] - logits[:, 0])
-        return self._scores(X, lambda logits: logits)
+        return class_scores(self, X)
 
     def predict_proba(self, X: Any) -> Array:
         """Each row's probability of each of `classes_`."""
@@ -112,7 +112,10 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         return right / total
 
     def to_torch(self) -> Any:
-        """A `torch.nn.Module` from raw rows to logits, with its own copy of the weights."""
+        """A `torch.nn.Module` from raw rows to logits, with its own copy of the weights.
+
+        After `torch.jit.script` or `torch.export.export`, it is saved and loaded without refimpl.
+        """
         check_is_fitted(self)
         load_backend("torch")
         head = importlib.import_module("refimpl_torch.head")
@@ -169,6 +172,15 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
 
 def is_multilabel(model: LinearClassifier) -> bool:
     return getattr(model, "multilabel_", False)
+
+
+def scales_rows(model: LinearClassifier) -> bool:
+    return model._unit_rows
+
+
+def class_scores(model: LinearClassifier, X: Any) -> Array:
+    """A column for each class, even where `decision_function` has one for two."""
+    return model._scores(X, lambda logits: logits)
 
 
 def file_columns(model: LinearClassifier) -> dict[str, str]:

@@ -1,0 +1,101 @@
+"""Handing a classifier over as an ONNX file, with its classes and its guarantee."""
+
+import importlib.util
+import json
+import os
+from dataclasses import asdict
+from typing import Any
+
+from sklearn.utils.validation import check_is_fitted
+
+from refimpl import container
+from refimpl.linear.head import file_columns, is_multilabel
+from refimpl.removal import RemovableClassifier
+from refimpl.training import PrivateClassifier
+
+Classifier = PrivateClassifier | RemovableClassifier
+_PRIVATE_TERMS = ("epsilon", "delta", "mu", "unit", "seeded", "classes_public", "public_examples")
+
+
+def export_onnx(model: Classifier, path: str | os.PathLike[str]) -> None:
+    """Write a classifier as an ONNX model, which any ONNX runtime serves without refimpl.
+
+    The graph takes float32 rows `X`, and gives `label`, `probabilities` and `logits`. Its metadata
+    holds the classes and the guarantee, and no row, id, seed or key. A model gives the same bytes
+    before and after it is saved or exported. This needs the `onnx` extra.
+
+    Parameters
+    ----------
+    model
+        A fitted `PrivateClassifier` or `RemovableClassifier`.
+    path
+        The file to write, whole or not at all.
+
+    Examples
+    --------
+    >>> import onnxruntime, refimpl
+    >>> model = refimpl.RemovableClassifier().fit([[1, 0], [0, 1]], ["no", "yes"])
+    >>> refimpl.export_onnx(model, "model.onnx")
+    >>> onnxruntime.InferenceSession("model.onnx").run(["label"], {"X": [[0.1, 0.9]]})[0].tolist()
+    ['yes']
+    """
+    if not isinstance(model, Classifier):
+        raise TypeError(f"only a classifier can be written as ONNX, not a {type(model).__name__}")
+    check_is_fitted(model)
+    container.write_atomically(path, _serialised(_snapshot(model)))
+
+
+def _snapshot(model: Classifier) -> Any:
+    """A removal in another thread must not come between the weights and their certificate."""
+    snapshot: Any = object.__new__(type(model))
+    snapshot.__dict__.update(vars(model))
+    return snapshot
+
+
+def _serialised(model: Classifier) -> bytes:
+    """With no time and no release number, so that whoever exports again can compare the bytes."""
+    if importlib.util.find_spec("onnx") is None:
+        raise ImportError("writing ONNX needs the onnx package: pip install 'refimpl[onnx]'")
+    from onnx import helper
+
+    from refimpl.linear.onnx_graph import IR_VERSION, OPSET, head_graph
+
+    proto = helper.make_model(
+        head_graph(model),
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=IR_VERSION,
+        producer_name="refimpl",
+    )
+    helper.set_model_props(proto, _metadata(model))
+    return bytes(proto.SerializeToString(deterministic=True))
+
+
+def _metadata(model: Classifier) -> dict[str, str]:
+    names = getattr(model, "feature_names_in_", None)
+    is_removable = isinstance(model, RemovableClassifier)
+    sections = {
+        "classes": model.classes_.tolist(),
+        "multilabel": is_multilabel(model),
+        "feature_names": None if names is None else names.tolist(),
+        "embedder": file_columns(model).get("embedder"),
+        "guarantee": _guarantee(model),
+    }
+    return {
+        "format_version": str(container.FORMAT_VERSION),
+        "kind": (RemovableClassifier if is_removable else PrivateClassifier).__name__,
+        **{name: json.dumps(part, sort_keys=True) for name, part in sections.items()},
+    }
+
+
+def _guarantee(model: Classifier) -> dict[str, Any]:
+    """Field by field, so that nothing which a report gains later leaves by accident."""
+    if isinstance(model, PrivateClassifier):
+        terms = {name: getattr(model.privacy_report_, name) for name in _PRIVATE_TERMS}
+        return {"type": "differential privacy", **terms}
+    report = model.removal_report_
+    return {
+        "type": "removal only",
+        **asdict(report.guarantee),
+        "classes_public": report.classes_public,
+        "certificate_sha256": report.certificate_sha256,
+    }
