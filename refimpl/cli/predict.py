@@ -4,10 +4,12 @@ import argparse
 import codecs
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from refimpl.cli import options, output, placement, sources
-from refimpl.io import predictions
+from refimpl.io import writers
+from refimpl.io.predictions import predicted
 
 _PROBABILITIES_AT_A_TIME = 2**20
 
@@ -26,6 +28,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--proba", action="store_true", help="give CSV with each class's probability too"
     )
     parser.add_argument(
+        "--id", metavar="COL", help="give CSV with this column of DATA too, exactly as it is there"
+    )
+    parser.add_argument(
+        "--threshold",
+        type=_probability,
+        metavar="P",
+        help="abstain where the likeliest class has a probability below P, and mark those rows",
+    )
+    parser.add_argument(
         "--spreadsheet",
         action="store_true",
         help="give CSV in which labels such as 007 are marked as text, as formulas always are",
@@ -35,27 +46,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    model, source = sources.open_model_and_data(args, label=None)
+    model = sources.open_model(args)
+    source = sources.open_data_for(model, args, None, args.id, verbatim_ids=args.id is not None)
     if args.output:
         output.check_writable(args.output, args.model, *source.files)
-    kind = _format(args)
-    batches = predictions.predicted(model, source, args.proba, _PROBABILITIES_AT_A_TIME)
-    with (
-        placement.on_device(args),
-        predictions.written(kind, model.classes_.tolist(), batches, args.spreadsheet) as result,
-    ):
+    layout = writers.Layout(_format(args), model.classes_.tolist(), args.id, args.spreadsheet)
+    batches = predicted(model, source, args.proba, args.threshold, _PROBABILITIES_AT_A_TIME)
+    with placement.on_device(args), writers.written(layout, batches) as result:
         if args.output:
-            predictions.save(result, args.output)
+            writers.save(result, args.output)
         else:
             shutil.copyfileobj(codecs.getreader("utf-8")(result), sys.stdout)
 
 
 def _format(args: argparse.Namespace) -> str:
-    named = predictions.format_named(args.output) if args.output else None
+    named = writers.format_named(args.output) if args.output else None
     if named is None:
-        return "json" if args.json else "csv" if args.proba or args.spreadsheet else "lines"
+        is_table = args.proba or args.spreadsheet or (args.id, args.threshold) != (None, None)
+        return "json" if args.json else "csv" if is_table else "lines"
     if args.json and named not in ("json", "jsonl"):
         raise ValueError(f"cannot write {args.output} with --json; name a .json file")
     if args.spreadsheet and not args.json and named not in ("csv", "tsv"):
         raise ValueError(f"cannot write {args.output} with --spreadsheet; name a .csv file")
     return named
+
+
+def _probability(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (value := float(text)) <= 1:
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not a probability from 0 to 1, such as 0.8")

@@ -8,11 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from refimpl import limits
 from refimpl.data.batches import Batch, joined
 from refimpl.data.units import UnitCheck
 from refimpl.dispatch import Array, ProcessGroup
+from refimpl.io.cells import plain
 from refimpl.io.data import DEFAULT_LABEL, Data, Request, fold
 from refimpl.io.embedder import Embedder
 from refimpl.io.files import shards
@@ -72,7 +74,7 @@ class Source:
                     f"{self._paths[0]} gives rows of width {x.shape[1]}, "
                     f"but the model takes width {width}"
                 )
-            yield Batch(x, data.labels, data.groups)
+            yield Batch(x, data.labels, data.groups if data.ids is None else data.ids)
 
     def embed(self, texts: list[str]) -> Array:
         return self._embedder()(texts)
@@ -127,7 +129,10 @@ class Source:
                 own = classes is None
                 labels = spellings.own_classes(data) if own else labels_among(classes, data)
                 data = replace(data, labels=labels)
-            yield data if data.groups is None else replace(data, groups=identify(data))
+            if self._request.verbatim_ids:
+                yield replace(data, ids=_verbatim_ids(data, self._request))
+            else:
+                yield data if data.groups is None else replace(data, groups=identify(data))
 
     def _note_index(self, data: Data, numbers: range) -> None:
         """Whoever forgets by a column that is not the row numbers would forget the wrong row."""
@@ -174,6 +179,15 @@ class Source:
             request, text=None, features=None, rows=False, labels_apart=True, numbered=False
         )
         return paired(read_shards(files, rows), read_shards(self._label_files, labels), self._paths)
+
+
+def _verbatim_ids(data: Data, request: Request) -> pa.Array:
+    """The column as one array of its own type. An id may be empty, and is never respelled."""
+    ids = pa.array(data.groups) if data.ids is None else plain(data.ids)
+    if pa.types.is_nested(ids.type):
+        raise ValueError(f"{data.origin[0]}: column {request.group!r} holds lists, not ids")
+    kind = ids.type if data.ids is None else data.ids.type
+    return kind.wrap_array(ids) if isinstance(kind, pa.BaseExtensionType) else ids  # a UUID's
 
 
 def request_for(model: LinearClassifier, request: Request) -> Request:
