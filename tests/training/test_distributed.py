@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from refimpl import Budget
 from tests.workers.common import NOISE_WIDTH, data, model, noise_over_scale, weights
 from tests.workers.launch import finish, start, torchrun, two_processes
 
@@ -31,6 +32,7 @@ def test_one_process_has_the_calibrated_noise():
 @pytest.mark.thorough(workers=[3])
 @pytest.mark.parametrize("workers", [2, 3])
 def test_torchrun_workers_train_as_one_process(tmp_path, workers):
+    budget = Budget.create(tmp_path / "budget", 30, 1e-5)  # which can pay only once
     assert torchrun(workers, "tests.workers.torch_fit", tmp_path) == 0
     first, *_, last = everyone = results(tmp_path, workers)
     for method in ("auto", "adam", "newton", "least_squares", "feature_covariance"):
@@ -41,9 +43,13 @@ def test_torchrun_workers_train_as_one_process(tmp_path, workers):
         assert_is_the_one_process_model(found["hashed ids"], "torch")
         assert (found["unseeded"], found["noise"]) == (first["unseeded"], first["noise"])
         assert found["noise"] == pytest.approx(1, abs=NOISE_TOLERANCE)
+        assert found["from a file"] == found["resumed"]
+        assert "of the budget remains" in found["file spent"]
+        assert "worker 1 has a budget file that worker 0 does not" in found["file unseen"]
         assert "hold the same rows" in found["same rows"]
         assert "differ in their steps: 1 and 2" in found["settings"]
         assert "in their width: 7, not 8" in found["width"]
+    assert len(budget.history) == 1
     assert first["resumed"][0] == "worker 1 stopped: the disk is gone"
     assert first["full disk"] == "the disk is full"
     assert last["full disk"] == "worker 0 stopped: the disk is full"
@@ -63,10 +69,12 @@ def test_a_lost_worker_leaves_an_error_and_no_model(tmp_path):
 @pytest.mark.parametrize("processes", [1, 2])
 def test_four_jax_devices_train_as_one(tmp_path, processes):
     pytest.importorskip("jax")
+    budget = Budget.create(tmp_path / "budget", 100, 1e-5)
     if processes == 1:
         assert finish(start("tests.workers.jax_fit", tmp_path)) == [0]
     else:
         assert two_processes("tests.workers.jax_fit", tmp_path) == [0, 0]
+    assert len(budget.history) == 1
     x, y, _ = data()
     expected = model(backend="jax").fit(*data())
     for found in results(tmp_path, processes):

@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 
-from refimpl import PrivateClassifier
+from refimpl import BudgetExceededError, PrivateClassifier
 from refimpl.dispatch import to_host
 from refimpl.training.noise_source import NoiseSource
 
@@ -50,7 +50,7 @@ def noise_over_scale(fit):
 def failure(work):
     try:
         work()
-    except (ValueError, ConnectionError) as error:
+    except (ValueError, ConnectionError, BudgetExceededError) as error:
         return str(error)
 
 

@@ -1,12 +1,14 @@
 """Four devices: in one process, or in two if `RANK` is set."""
 
 import os
+import sys
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from refimpl import Budget
 from refimpl.dispatch import to_host
 from tests.workers.common import data, failure, model, noise_over_scale, report, weights
 
@@ -29,7 +31,7 @@ def fit(estimator, x, y, groups, spec=BY_ROWS):
 
 
 x, y, people = data()
-fitted = fit(model(), *data())
+fitted = fit(model(budget=Budget.open(f"{sys.argv[1]}/budget")), *data())
 probabilities = fitted.predict_proba(sharded(x))
 with jax.set_mesh(mesh):
     replicas = fit(model(), *data(), spec=P("a", "b"))

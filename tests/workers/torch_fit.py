@@ -38,9 +38,9 @@ def stopping_source(passes):
     return source
 
 
-def resumed():
-    estimator = model(budget=Budget(30, 1e-5), backend="torch")
-    options = {"checkpoint": f"{sys.argv[1]}/checkpoint"}
+def resumed(budget, folder):
+    estimator = model(budget=budget, backend="torch")
+    options = {"checkpoint": f"{sys.argv[1]}/{folder}"}
     error = failure(lambda: estimator.fit(stopping_source(5), distributed="torch", **options))
     return error, weights(fit(estimator, *data(), **options))
 
@@ -58,6 +58,7 @@ def full_disk():
 
 
 x, y, people = data()
+shared = Budget.open(f"{sys.argv[1]}/budget")
 report(
     rank,
     {
@@ -71,7 +72,10 @@ report(
             )
         ),
         "hashed ids": hashed_ids(),
-        "resumed": resumed(),
+        "resumed": resumed(Budget(30, 1e-5), "checkpoint"),
+        "from a file": resumed(shared, "paid"),
+        "file spent": failure(lambda: fit(model(budget=shared), *data())),
+        "file unseen": failure(lambda: fit(model(budget=shared if rank else None), *data())),
         "full disk": full_disk(),
         "same rows": failure(lambda: model().fit(*data(), distributed="torch")),
         "settings": failure(lambda: fit(model(steps=1 + rank), *data())),
