@@ -32,9 +32,7 @@ def create(path: Path, fill: Callable[[sqlite3.Connection], None]) -> None:
                     fill(database)
                     database.execute("COMMIT")
                 os.fsync(file.fileno())
-            os.link(temporary, path)
-    except FileExistsError:
-        raise _exists(path) from None
+            _link(temporary, path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from error
     container.sync_folder(path.parent)
@@ -115,6 +113,16 @@ def _require_vacant(path: Path) -> None:
                 "was moved from here, move that file beside it; or choose another name"
             )
     protected.require_replaceable(path)
+
+
+def _link(temporary: Path, path: Path) -> None:
+    try:
+        os.link(temporary, path)
+    except FileExistsError:
+        raise _exists(path) from None
+    except OSError as error:
+        why = f"{error.strerror}; a budget needs a file system that has hard links"
+        raise OSError(error.errno, why) from error
 
 
 def _exists(path: Path) -> FileExistsError:

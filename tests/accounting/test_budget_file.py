@@ -243,6 +243,15 @@ def test_create_replaces_nothing(budget, path, tmp_path):
     assert (Budget.open(path).epsilon, len(budget.history)) == (2, 1)
 
 
+def test_a_file_system_without_hard_links_is_named(path):
+    with (
+        mock.patch("os.link", side_effect=PermissionError(1, "Operation not permitted")),
+        pytest.raises(PermissionError, match="hard links"),
+    ):
+        Budget.create(path, 2, 1e-5)
+    assert os.listdir(path.parent) == []
+
+
 def foreign(path):
     path.unlink()
     execute(path, "CREATE TABLE budget (epsilon)")
