@@ -33,6 +33,7 @@ nav:
       - training.md
       - inputs.md
       - epsilon.md
+      - budget.md
       - evaluation.md
       - large-data.md
       - distributed.md
