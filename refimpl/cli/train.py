@@ -98,6 +98,7 @@ def run(args: argparse.Namespace) -> None:
     if store.is_store(args.data):
         if isinstance(model, RemovableClassifier):
             raise ValueError(f"{args.data} is a store already; `refimpl add` gives it more rows")
+        model.budget = _budget(args)
         train_on_store.run(args, model)
         return
     if not args.removable:
@@ -118,6 +119,9 @@ def run(args: argparse.Namespace) -> None:
     with placement.workers(args) as workers, placement.on_device(args):
         if args.removable and workers.size > 1:
             raise ValueError("--removable runs in one process, not under torchrun")
+        with workers.together():
+            if isinstance(model, PrivateClassifier) and workers.is_leader:  # who alone pays
+                model.budget = _budget(args)
         source = sources.open_data(
             args, request, embedder, workers=workers, for_store=args.removable
         )
@@ -187,9 +191,12 @@ def _private(args: argparse.Namespace) -> PrivateClassifier:
     return PrivateClassifier(
         **options.given(args, ("epsilon", "delta", "method", "steps", "backend")),
         random_state=args.seed,
-        budget=None if args.budget is None else Budget.open(args.budget),
         progress=output.wants_progress(),
     )
+
+
+def _budget(args: argparse.Namespace) -> Budget | None:
+    return None if args.budget is None else Budget.open(args.budget, name=str(args.output))
 
 
 def _removable(args: argparse.Namespace) -> RemovableClassifier:
