@@ -29,4 +29,4 @@ def epsilon_together(models: tuple[PrivateModel, ...], delta: float) -> float:
     if not models:
         return 0.0
     mu = math.hypot(*(model.mu for model in models))
-    return gaussian_epsilon(math.nextafter(mu, math.inf), delta)
+    return gaussian_epsilon(math.nextafter(mu, math.inf) if len(models) > 1 else mu, delta)
