@@ -20,7 +20,7 @@ def initial_weights(
     generator = np.random.default_rng(seed)
     weights: dict[str, Array] = {}
     for name, shape in posterior_shapes(config).items():  # σ = 0 lets the input through
-        weights[name] = rounded(np.full(shape, float(name == "posterior.max_norm")))
+        weights[name] = rounded(np.full(shape, name == "posterior.max_norm", np.float32))
     for layer, shape in layer_shapes(config).items():
         if layer.endswith("norm"):
             weight, bias = np.ones(shape), np.zeros(shape)

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, metavar="ENCODER", required=True, help="the file to write")
     add("--max-norm", type=float, metavar="C", help="default: the longest token embedding's norm")
     add("--steps", type=int, default=1200, metavar="N", help="default: %(default)s")
-    add("--hidden-dim", type=int, metavar="N", help="at least twice the width, the default")
+    add("--hidden-dim", type=int, metavar="N", help="default: twice the embeddings' width")
     add("--layers", type=int, default=2, metavar="N", help="default: %(default)s")
     add("--resume", action="store_true", help="go on from ENCODER.checkpoint")
     add(

@@ -20,64 +20,28 @@ from tests import SAMPLES
 torch = pytest.importorskip("torch")
 pytest.importorskip("sentence_transformers")
 
-import tokenizers  # noqa: E402
 import transformers  # noqa: E402
 
 from refimpl_torch import TextClient, audit_encoder, train_encoder  # noqa: E402
 from refimpl_torch.text import probe  # noqa: E402
-from refimpl_torch.text.training import Trainer  # noqa: E402
+from refimpl_torch.text.frozen_model import load_model  # noqa: E402
+from refimpl_torch.text.trainer import CorrectionTrainer, Settings, Trainer  # noqa: E402
+from tests.backends.torch.tiny_text import save_model, write_inputs  # noqa: E402
 
-WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *(f"w{i}" for i in range(24))]
 TRAIN = "encoder train --text train.csv --sigma 0.4 --seed 0"
 AUDIT = "encoder audit --text test.csv --public train.csv --seed 0 --steps 100"
 
 
-def save_model(folder, causal, seed=0):
-    core = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "[UNK]")
-    )
-    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    special = {"unk_token": "[UNK]"}
-    if causal:  # like GPT-2, it adds no token and has none for padding
-        config = transformers.GPT2Config(
-            vocab_size=28, n_embd=8, n_layer=1, n_head=2, n_positions=12, eos_token_id=3
-        )
-        model = transformers.GPT2LMHeadModel(config)
-    else:
-        core.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
-        special |= {"pad_token": "[PAD]", "sep_token": "[SEP]", "cls_token": "[CLS]"}
-        sizes = {"hidden_size": 8, "intermediate_size": 8, "max_position_embeddings": 12}
-        config = transformers.BertConfig(
-            vocab_size=28, num_hidden_layers=1, num_attention_heads=2, **sizes
-        )
-        model = transformers.BertModel(config)
-    table = np.random.RandomState(seed).normal(size=(28, 8))
-    model.get_input_embeddings().weight.data = torch.tensor(table / 2, dtype=torch.float32)
-    model.save_pretrained(folder)
-    transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained(folder)
-
-
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
-    """A folder with three tiny models, and texts whose first word is their label."""
-    folder = tmp_path_factory.mktemp("inputs")
-    torch.manual_seed(0)
-    save_model(folder / "bert", causal=False)
-    save_model(folder / "gpt", causal=True)
-    save_model(folder / "other", causal=False, seed=1)
-    rng = np.random.RandomState(0)
-    for name in ("train.csv", "test.csv"):
-        texts = [[i % 3, *rng.geometric(0.3, rng.randint(1, 4)) % 20 + 3] for i in range(300)]
-        lines = (f"{' '.join(f'w{word}' for word in text)},k{text[0]}\n" for text in texts)
-        (folder / name).write_text("text,kind\n" + "".join(lines))
-    return folder
+    return write_inputs(tmp_path_factory.mktemp("inputs"))
 
 
 @pytest.fixture(scope="module")
 def well_trained(inputs):
     """Gives an encoder for a model's name, and trains each only once."""
     texts, _ = read_corpus(inputs / "train.csv", None)
-    options = {"sigma": 0.4, "steps": 400, "hidden_dim": 32, "seed": 0}
+    options = {"sigma": 0.4, "steps": 100, "hidden_dim": 32, "seed": 0}
     return functools.cache(lambda name: train_encoder(texts, model=inputs / name, **options))
 
 
@@ -183,11 +147,11 @@ def test_a_failed_save_leaves_the_checkpoint_to_resume_from(monkeypatch):
         patch.setattr("refimpl_torch.PrivacyEncoder.save_pretrained", full_disk)
         with pytest.raises(OSError, match="no space"):
             train(checkpoint_every=0)
-    weights = refimpl.load("e.checkpoint").state_dict()
+    weights = refimpl.load("e.checkpoint").state_dict()["proj_up.weight"]
     with pytest.raises(ValueError, match="resume=True"):
         train()
     assert not train(resume=True).training
-    np.testing.assert_equal(refimpl.load("e").state_dict(), weights)
+    np.testing.assert_equal(refimpl.load("e").state_dict()["proj_up.weight"], weights)
     assert not Path("e.checkpoint").exists()
 
 
@@ -258,9 +222,10 @@ def test_importing_the_package_does_not_import_transformers():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
-@pytest.mark.parametrize("stop", [2, 9])
-def test_a_resumed_run_repeats_an_unbroken_one(run, monkeypatch, stop):
-    command = f"{TRAIN} --model bert --steps 16 --checkpoint-every 0"
+def test_a_resumed_run_repeats_an_unbroken_one(run, monkeypatch):
+    # Three steps go through these texts once, so the run stops in its second epoch.
+    Path("few.txt").write_text("w1 w2 w3\nw2 w4 w5\n" * 16)
+    command, stop = f"{TRAIN} --model bert --text few.txt --steps 8 --checkpoint-every 0", 4
     run(f"{command} -o whole")
     interrupt_at(monkeypatch, stop)
     run(f"{command} -o e", 130)
@@ -275,11 +240,109 @@ def test_a_resumed_run_repeats_an_unbroken_one(run, monkeypatch, stop):
     assert not Path("e.checkpoint").exists()
 
 
-def test_the_sample_checkpoint_of_format_version_1_resumes(run):
-    shutil.copy(SAMPLES / "encoder_checkpoint_v1.safetensors", "e.checkpoint")
-    run(f"{TRAIN} --model bert --steps 8 --layers 1 -o e --resume")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_sample_checkpoint_without_a_posterior_goes_on_as_it_began(run, monkeypatch, version):
+    command = f"{TRAIN} --model bert --steps 8 --layers 1 --resume --checkpoint-every 0"
+    for name in ("e", "whole"):
+        shutil.copy(SAMPLES / f"encoder_checkpoint_v{version}.safetensors", f"{name}.checkpoint")
+    before = refimpl.load("e.checkpoint")
+    run(f"{command} -o whole")
+    assert "a new run would be quicker" in run.err
+    interrupt_at(monkeypatch, 7)
+    run(f"{command} -o e", 130)
+    run(f"{command} -o e")
     assert not Path("e.checkpoint").exists()
-    assert refimpl.load("e").get_config()["hidden_dim"] == 16
+    after = refimpl.load("e")
+    assert after.get_config() == before.get_config()
+    assert 0 < np.abs(after(np.ones(8)) - before(np.ones(8))).max() < 0.01
+    np.testing.assert_equal(after.state_dict(), refimpl.load("whole").state_dict())
+
+
+def test_the_sample_checkpoint_with_a_posterior_resumes(run, monkeypatch):
+    shutil.copy(SAMPLES / "encoder_posterior_checkpoint_v2.safetensors", "e.checkpoint")
+    interrupt_at(monkeypatch, 0)  # starting again would stop here
+    run(f"{TRAIN} --model bert --steps 8 --layers 1 --hidden-dim 8 -o e --resume")
+    assert not run.err
+    assert refimpl.load("e").vocab_size == 28
+
+
+@pytest.mark.parametrize("max_norm", [None, 1.0])
+def test_without_an_encoder_the_client_sends_the_posterior_mean(inputs, max_norm):
+    options = {"model": inputs / "bert", "sigma": 0.4, "max_norm": max_norm, "seed": 0}
+    client, bare = (TextClient.from_public_texts(["w1 w1 w2"], **options) for _ in range(2))
+    bare.noise_layer.post_processor = None
+    sent, noisy = (c("w1 w7 [SEP]")["inputs_embeds"][0] for c in (client, bare))
+
+    table = load_model(inputs / "bert", None, "cpu").vocabulary.table
+    norm = max_norm or float(table.norm(dim=1).max())
+    prior = torch.full((28,), 1 / 26)  # the unseen tokens share the one count of w2
+    prior[5], prior[6] = 2, 1
+    distances = torch.cdist(noisy[1:-1], table.renorm(2, 0, norm))
+    weights = (prior.log() - distances**2 / (2 * 0.4**2)).softmax(1)
+    torch.testing.assert_close(sent[1:-1], weights @ table)
+    assert sent[[0, -1]].equal(table[[2, 3]])
+    expected = refimpl.NoiseLayer(0.4, norm).epsilon(1e-5, positions=3)
+    assert client.epsilon("w1 w7 [SEP]") == pytest.approx(expected, rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"public_texts": "train.csv"}, TypeError, "public texts must be a list of strings"),
+        ({"public_texts": [""]}, ValueError, "no tokens to count"),
+        ({"sigma": 0, "model": "./absent"}, ValueError, "sigma must be positive"),
+        ({"max_norm": 0, "model": "./absent"}, ValueError, "max_norm must be positive"),
+        ({"padding_side": "top", "model": "./absent"}, ValueError, "padding_side must be"),
+    ],
+)
+def test_a_client_from_public_texts_refuses(inputs, arguments, error, message):
+    valid = {"public_texts": ["w1"], "model": inputs / "gpt", "sigma": 1}
+    with pytest.raises(error, match=message):
+        TextClient.from_public_texts(**valid | arguments)
+
+
+def test_training_starts_at_the_posterior_mean_and_drops_a_correction_that_harms(inputs):
+    public, model = read_corpus(inputs / "train.csv", None)[0], inputs / "bert"
+    settings = Settings(0.4, None, steps=1, hidden_dim=None, n_layers=1, seed=0)
+    trainer = CorrectionTrainer(load_model(model, None, "cpu"), public, settings)
+    assert len(trainer.texts) + len(trainer.held_out) == 300 > len(trainer.texts)
+
+    def is_posterior_mean(sigma):
+        options = {"model": model, "sigma": sigma, "seed": 0}
+        clients = (
+            TextClient(trainer.encoder, **options),
+            TextClient.from_public_texts(public, **options),
+        )
+        return torch.equal(*(client(public[:9])["inputs_embeds"] for client in clients))
+
+    assert is_posterior_mean(0.9)  # the client's σ, and not the encoder's
+    assert trainer.encoder.posterior.sigma == 0.4
+    torch.nn.init.normal_(trainer.encoder.proj_down.weight, std=9)
+    assert not is_posterior_mean(0.4)
+    trainer.finish()
+    assert is_posterior_mean(0.4)
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt"])
+def test_training_ends_better_than_the_posterior_mean(inputs, well_trained, name):
+    model, encoder = load_model(inputs / name, None, "cpu"), well_trained(name)
+    texts, vocabulary = read_corpus(inputs / "test.csv", None)[0] * 4, model.vocabulary
+    batch = vocabulary.pad(vocabulary.tokenise(texts, "refuse"))
+    client, losses = TextClient(encoder, seed=0), []
+    untrained = TextClient(encoder, seed=0)
+    untrained.noise_layer.post_processor = encoder.posterior
+    for sent in (client(texts), untrained(texts)):
+        losses.append(model.loss(sent["inputs_embeds"], vocabulary.embed(batch), batch.attention))
+    assert losses[0] < losses[1]
+
+
+def test_the_encoder_is_given_no_private_token_without_noise(well_trained):
+    client, seen = TextClient(well_trained("bert"), sigma=100, seed=0), []
+    client.noise_layer.post_processor.register_forward_pre_hook(lambda _, args: seen.append(args))
+    client(["w1 w2 w3", "w4"])
+    ((vectors, mask),) = seen
+    assert (vectors.shape, mask) == ((4, 8), None)
+    assert vectors.norm(dim=1).min() > 50
 
 
 def test_the_client_protects_all_but_the_added_tokens(run):
@@ -334,7 +397,6 @@ def test_a_long_text_is_split_for_training(run):
         (f"{TRAIN} --model ./absent -o e", "cannot load the model './absent'"),
         (f"{TRAIN} --model bert -o train.csv", "one of the inputs"),
         (f"{TRAIN} --model bert -o e --sigma 0", "--sigma must be positive"),
-        (f"{TRAIN} --model bert -o e --hidden-dim 8", "at least 16"),
         (f"{TRAIN} --model bert -o e --column body", "no column 'body'"),
         (f"{TRAIN} --model bert -o e --text bert/config.json", "line 1, column 3: not JSON"),
         (f"{TRAIN} --model bert -o e --device cuda:99", "not available"),

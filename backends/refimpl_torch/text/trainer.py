@@ -1,0 +1,186 @@
+"""The steps that train an encoder against a frozen model, on public text. None of this is private.
+
+The encoder starts as the posterior mean. That has the least squared error in the embedding, but
+the model was never trained on blends of tokens. So a network learns a correction to it, which
+brings the model's outputs back to those on clean text.
+
+Each step's randomness depends on the seed and its number alone, so a resumed run repeats an
+unbroken one.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from refimpl import clip_rows
+from refimpl.encoder.posterior import Mixture, posterior_mean, token_prior
+from refimpl.encoder.record import TrainedFor
+from refimpl_torch.encoder.privacy_encoder import PrivacyEncoder
+from refimpl_torch.text.frozen_model import FrozenModel
+from refimpl_torch.text.vocabulary import Tokens, batch_by_length
+
+_RATE = 2.5e-4
+_WARM_UP_STEPS = 25
+_PRIOR_KEPT = 0.99
+_HELD_OUT_SHARE, _HELD_OUT_TOKENS = 0.1, 1024
+_STRENGTHS = (0.0, 0.5, 1.0)
+
+
+class Settings(NamedTuple):
+    sigma: float
+    max_norm: float | None
+    steps: int
+    hidden_dim: int | None
+    n_layers: int
+    seed: int
+
+
+class Trainer(ABC):
+    """An encoder and its optimiser, which move one step at a time."""
+
+    batch_tokens: int
+
+    def __init__(self, model: FrozenModel, texts: list[str], settings: Settings) -> None:
+        self.model, self.settings, vocabulary = model, settings, model.vocabulary
+        self.texts = [text for text in vocabulary.tokenise(texts, "split") if text.private.any()]
+        if not self.texts:
+            raise ValueError("the text holds no tokens to train on")
+        self.max_norm = settings.max_norm or vocabulary.largest_norm
+        self.clipped = clip_rows(vocabulary.table, self.max_norm)
+        self.counts = vocabulary.counts(self.texts)
+        self.prior = token_prior(self.counts)
+
+        # The embeddings' mean and spread, so that no setting depends on their units.
+        weights = self.clipped.new_tensor(self.prior)
+        self.mean = weights @ self.clipped
+        spread = float(weights @ (self.clipped - self.mean).square().sum(1)) ** 0.5
+        self.radius = max(spread, 1e-3 * settings.sigma)
+
+        self.dim = self.clipped.shape[1]
+        self.encoder = self._prepare(settings.hidden_dim or 2 * self.dim)
+        self.encoder.trained_for = TrainedFor(
+            model.name, model.task, vocabulary.sha256, settings.sigma, self.max_norm
+        )
+        groups = [{"params": [weight]} for weight in self.encoder.parameters()]
+        self.optimiser = torch.optim.Adam(groups, betas=(0.9, 0.98), fused=True)
+        self._epoch, self._batches = 0, self._shuffled(0)
+
+    def step(self, number: int) -> float:
+        """Take the step with this number, counted from 0, and return its loss."""
+        loss = self._loss(number, self._rng(1, number))
+        if not loss.isfinite():
+            raise ValueError(f"the loss is not finite at step {number}; try a smaller sigma")
+        self.optimiser.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.encoder.parameters(), 1.0)
+        self.optimiser.step()
+        return loss.item()
+
+    def finish(self) -> PrivacyEncoder:
+        """The encoder, ready for use. Call this once, after the last step."""
+        self.encoder.zero_grad()
+        return self.encoder.eval()
+
+    @abstractmethod
+    def _prepare(self, hidden_dim: int) -> PrivacyEncoder:
+        """Set up what the steps need, and return the encoder with its first weights."""
+
+    @abstractmethod
+    def _loss(self, number: int, rng: np.random.Generator) -> Tensor:
+        """Set this step's learning rate, and return its loss."""
+
+    def _noisy(self, ids: Tensor, rng: np.random.Generator) -> Tensor:
+        noise = rng.standard_normal((len(ids), self.dim), dtype=np.float32)
+        noisy: Tensor = self.clipped[ids] + self.settings.sigma * self.clipped.new_tensor(noise)
+        return noisy
+
+    def _model_loss(self, batch: Tokens, sent: Tensor) -> Tensor:
+        embed = self.model.vocabulary.embed
+        return self.model.loss(embed(batch, sent), embed(batch), batch.attention)
+
+    def _batch(self, number: int) -> Tokens:
+        epoch, place = divmod(number, len(self._batches))
+        if epoch != self._epoch:
+            self._epoch, self._batches = epoch, self._shuffled(epoch)
+        return self.model.vocabulary.pad([self.texts[i] for i in self._batches[place]])
+
+    def _shuffled(self, epoch: int) -> list[list[int]]:
+        rng = self._rng(2, epoch)
+        order = rng.permutation(len(self.texts)).tolist()
+        batches = list(batch_by_length(self.texts, order, self.batch_tokens))
+        return [batches[i] for i in rng.permutation(len(batches))]
+
+    def _set_rate(self, peak: float, number: int, count: int, gains: Mapping[str, float]) -> None:
+        """The rate rises, and then falls to zero. `gains` scales it for a weight, or a layer."""
+        rate = peak * min((number + 1) / _WARM_UP_STEPS, 1 - number / count)
+        names = (name for name, _ in self.encoder.named_parameters())
+        for name, group in zip(names, self.optimiser.param_groups, strict=True):
+            group["lr"] = rate * gains.get(name, gains.get(name.split(".")[-2], 1))
+
+    def _rng(self, stream: int, number: int) -> np.random.Generator:
+        return np.random.default_rng([self.settings.seed, stream, number])
+
+
+class CorrectionTrainer(Trainer):
+    """Trains the network that follows the posterior mean, from a correction of zero."""
+
+    batch_tokens = 64
+
+    @torch.no_grad()
+    def finish(self) -> PrivacyEncoder:
+        """Keep as much of the correction as does best on the held-out texts, which may be none."""
+        rng, losses = self._rng(3, 0), np.zeros(len(_STRENGTHS))
+        for members in batch_by_length(self.held_out, range(len(self.held_out)), 256):
+            batch = self.model.vocabulary.pad([self.held_out[i] for i in members])
+            mean = self.encoder.posterior(self._noisy(batch.ids[batch.private], rng))
+            correction = self._correction(mean)
+            for i, strength in enumerate(_STRENGTHS):
+                losses[i] += len(mean) * float(
+                    self._model_loss(batch, mean + strength * correction)
+                )
+        for weight in self.encoder.proj_down.parameters():
+            weight *= _STRENGTHS[np.nanargmin(losses)]
+        return super().finish()
+
+    @torch.no_grad()
+    def _prepare(self, hidden_dim: int) -> PrivacyEncoder:
+        table, settings = self.model.vocabulary.table, self.settings
+        mixture = Mixture.of(table, self.prior, settings.sigma, self.max_norm)
+        encoder = PrivacyEncoder(
+            self.dim, hidden_dim, settings.n_layers, settings.seed, vocab_size=len(table)
+        ).to(table)
+        encoder.posterior.load_state_dict(mixture._asdict())
+        self.entry_size = self.radius / self.dim**0.5
+        encoder.proj_up.weight /= self.entry_size
+        encoder.proj_up.bias.copy_(-encoder.proj_up.weight @ self.mean)
+
+        # Most of a step would go on tokens that no text holds, and that the prior hardly weighs.
+        order = np.argsort(-self.prior, kind="stable")
+        enough = np.searchsorted(np.cumsum(self.prior[order]), _PRIOR_KEPT) + 1
+        kept = order[: max(int(enough), np.count_nonzero(self.counts))]
+        self.shortlist = mixture._replace(table=table[kept], log_prior=mixture.log_prior[kept])
+        self.texts, self.held_out = _split(self.texts, self._rng(0, 0))
+        return encoder
+
+    def _loss(self, number: int, rng: np.random.Generator) -> Tensor:
+        gains = {"proj_up.weight": 1 / self.entry_size, "proj_down": self.entry_size}
+        self._set_rate(_RATE, number, self.settings.steps, gains)
+        batch = self._batch(number)
+        mean = posterior_mean(self._noisy(batch.ids[batch.private], rng), self.shortlist)
+        return self._model_loss(batch, mean + self._correction(mean))
+
+    def _correction(self, mean: Tensor) -> Tensor:
+        correction: Tensor = self.encoder.proj_down(self.encoder.blocks(self.encoder.proj_up(mean)))
+        return correction
+
+
+def _split(texts: Sequence[Tokens], rng: np.random.Generator) -> tuple[list[Tokens], list[Tokens]]:
+    """The texts to train on, and at least one to hold out. A single text must serve as both."""
+    shuffled = [texts[i] for i in rng.permutation(len(texts))]
+    tokens = np.cumsum([int(text.private.sum()) for text in shuffled])
+    count = max(1, int(np.sum(tokens <= min(_HELD_OUT_TOKENS, _HELD_OUT_SHARE * tokens[-1]))))
+    return shuffled[count:] or shuffled, shuffled[:count]
