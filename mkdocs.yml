@@ -43,6 +43,7 @@ nav:
       - last-layers.md
   - Encode:
       - text.md
+      - tokens.md
       - encoder.md
   - Check:
       - privacy.md

@@ -35,6 +35,8 @@ SECTIONS = {
     "resnet": "resnet.run",
     "encode": "encoder.speed",
     "encode-memory": "encoder.memory",
+    "denoise-sentence": "denoising.sentence",
+    "denoise-causal": "denoising.causal",
     "audit-sentence": "encoder.audit_sentence",
     "audit-causal": "encoder.audit_causal",
     "oracle": "oracle.verdicts",
