@@ -30,8 +30,8 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"cannot write {args.output} with --onnx; name a .onnx file")
     model = sources.open_classifier(args.store)
     output.check_writable(args.output, args.store)
-    if isinstance(model, RemovableClassifier) and (hasattr(model, "ledger_") or not as_onnx):
-        model.check_records()
+    if isinstance(model, RemovableClassifier):
+        sources.check_certified(model)
     if as_onnx:
         export_onnx(model, args.output)
     elif isinstance(model, RemovableClassifier):

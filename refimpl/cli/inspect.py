@@ -1,4 +1,4 @@
-"""Show a model's guarantee, and the releases or the ledger behind it."""
+"""Show a model's guarantee and the releases or the ledger behind it, or explain it in words."""
 
 import argparse
 from dataclasses import asdict
@@ -6,60 +6,128 @@ from typing import Any
 
 import refimpl
 from refimpl import container
-from refimpl.cli import options, output
-from refimpl.io.data import listing
+from refimpl.budget_file import is_budget
+from refimpl.cli import options, output, sources
+from refimpl.cli.explanation import local, private, removal
+from refimpl.cli.explanation.wording import Explanation
+from refimpl.cli.ledger_table import print_ledger
+from refimpl.io import onnx
 from refimpl.io.saved import from_contents
 from refimpl.io.store import model_file
 from refimpl.linear.head import file_columns, is_multilabel
-from refimpl.removal import RemovableClassifier
+from refimpl.removal import Certificate, RemovableClassifier
 from refimpl.removal.certificate import fields_of
+from refimpl.removal.ledger import private_models
+from refimpl.removal.private_models import epsilon_together
+from refimpl.removal.private_training import private_hash
 from refimpl.training import Release
+from refimpl.training.report import PrivacyReport
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
+    parser.add_argument(
+        "--explain",
+        action="store_true",
+        help="say in plain words who is protected, how strongly, and what is not covered",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
+    if is_budget(args.model):
+        raise ValueError(f"{args.model} holds a budget, not a model; use `refimpl budget show`")
+    if onnx.is_onnx(args.model):
+        _show_onnx(args, onnx.read_metadata(args.model))
+        return
     contents = container.read(model_file(args.model))
     model = from_contents(contents)
     facts = {"kind": type(model).__name__, "format_version": contents.version}
-    if isinstance(model, refimpl.PrivacyEncoder):
+    if args.explain:
+        _show_explanation(args, facts, _explanation(model))
+    elif isinstance(model, refimpl.PrivacyEncoder):
         noise = output.local_guarantee(model.trained_for) if model.trained_for else {}
         output.show(args, {**facts, **model.get_config(), **noise})
-        return
-    facts |= {
+    elif isinstance(model, RemovableClassifier):
+        _show_ledger(args, facts | _head(model), model)
+    else:
+        facts |= {**_head(model), "weights_sha256": private_hash(model)}
+        _show_releases(args, facts, model.privacy_report_.releases)
+
+
+def _head(model: Any) -> dict[str, Any]:
+    return {
         **output.guarantee(model),
         "width": model.n_features_in_,
         **file_columns(model),
         "classes": model.classes_.tolist(),
         **({"multilabel": True} if is_multilabel(model) else {}),
     }
-    if isinstance(model, RemovableClassifier):
-        _show_ledger(args, facts, model)
+
+
+def _explanation(model: Any) -> Explanation:
+    if isinstance(model, refimpl.PrivacyEncoder):
+        return local.explain_encoder(model.trained_for)
+    if not isinstance(model, RemovableClassifier):
+        return private.explain(model.privacy_report_, file_columns(model))
+    sources.check_certified(model)
+    ledger, last = getattr(model, "ledger_", ()), _last_certificate(model)
+    seeded = None if last is None else last.seeded
+    return removal.explain(model.removal_report_, ledger, seeded, file_columns(model))
+
+
+def _show_explanation(args: argparse.Namespace, facts: dict[str, Any], words: Explanation) -> None:
+    if args.json:
+        output.show(args, facts | asdict(words))
     else:
-        _show_releases(args, facts, model.privacy_report_.releases)
+        output.say(str(words))
+
+
+def _show_onnx(args: argparse.Namespace, found: onnx.Metadata) -> None:
+    facts = {"kind": found.kind, "format": "ONNX", "format_version": found.version}
+    columns = {"embedder": found.embedder} if found.embedder else {}
+    if not args.explain:
+        terms = dict(found.guarantee)
+        facts |= {"guarantee": terms.pop("type"), **terms, **columns, "classes": found.classes}
+        if facts.get("seeded") is None:  # "none" would read as "no"
+            facts.pop("seeded", None)
+        output.show(args, facts | ({"multilabel": True} if found.multilabel else {}))
+    elif isinstance(found.report, PrivacyReport):
+        _show_explanation(args, facts, private.explain(found.report, columns))
+    else:
+        seeded = found.guarantee.get("seeded")
+        _show_explanation(args, facts, removal.explain(found.report, (), seeded, columns))
+
+
+def _last_certificate(model: RemovableClassifier) -> Certificate | None:
+    """An export has it only if it is signed."""
+    proof = model.removal_report_.proof
+    return getattr(model, "certificate_", None if proof is None else proof.certificate)
 
 
 def _show_ledger(
     args: argparse.Namespace, facts: dict[str, Any], model: RemovableClassifier
 ) -> None:
-    ledger = getattr(model, "ledger_", ())
+    ledger, report = getattr(model, "ledger_", ()), model.removal_report_
     facts |= {
-        "scope": model.removal_report_.guarantee.scope,
+        "scope": report.guarantee.scope,
         "holds_rows": bool(ledger),
         "weights_sha256": model.weights_sha256(),
-        "certificate_sha256": model.removal_report_.certificate_sha256,
+        "certificate_sha256": report.certificate_sha256,
+        "signed": report.proof is not None,
     }
+    if (last := _last_certificate(model)) is not None:
+        known = fields_of(last)
+        names = ("public_key", "store", "number", "time", "seeded")
+        facts |= {name: known[name] for name in names if name in known}
+    if models := private_models(ledger):
+        epsilon = epsilon_together(models, report.guarantee.delta)
+        facts |= {"private_models": len(models), "private_epsilon": epsilon}
     if args.json:
         output.show(args, {**facts, "ledger": [fields_of(certificate) for certificate in ledger]})
         return
     output.show(args, facts)
     if ledger:
-        print(f"\n{'certificate':13}{'sha256':14}{'seeded':8}forgot")
-    for number, entry in enumerate(ledger):
-        forgot = listing([str(name) for name in entry.ids]) or "nothing: the fit"
-        print(f"{number:<13}{entry.sha256[:12]:14}{'yes' if entry.seeded else 'no':8}{forgot}")
+        print_ledger(ledger)
 
 
 def _show_releases(

@@ -10,8 +10,11 @@ from refimpl.cli import output, placement
 from refimpl.io import load
 from refimpl.io.data import Request
 from refimpl.io.embedder import DEFAULT_EMBEDDER, Embedder
+from refimpl.io.onnx import is_onnx
 from refimpl.io.source import Source, request_for
 from refimpl.linear.head import LinearClassifier, file_columns, is_multilabel
+from refimpl.removal import RemovableClassifier
+from refimpl.removal.publication import check_certificate
 
 
 def request(args: argparse.Namespace, label: str | None, **more: Any) -> Request:
@@ -28,10 +31,21 @@ def open_data(args: argparse.Namespace, request: Request, embedder: str, **more:
 
 
 def open_classifier(path: Path, backend: str | None = None) -> Any:
+    if is_onnx(path):
+        raise ValueError(f"{path} is for an ONNX runtime; name the model that it was made from")
     model = load(path, backend=backend)
     if not isinstance(model, LinearClassifier):
         raise ValueError(f"{path} holds a {type(model).__name__}, not a classifier")
     return model
+
+
+def check_certified(model: RemovableClassifier) -> None:
+    """Before a guarantee is passed on: the hashes of a store, or of a signed export, must hold."""
+    if hasattr(model, "ledger_"):
+        model.check_records()
+    elif (proof := model.removal_report_.proof) is not None:
+        agrees = proof.certificate.weights_sha256 == model.weights_sha256()
+        check_certificate(proof.certificate, {"weights or the classes": agrees})
 
 
 def open_model(args: argparse.Namespace) -> Any:

@@ -3,7 +3,8 @@
 import importlib.util
 import json
 import os
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
 from typing import Any
 
 from sklearn.utils.validation import check_is_fitted
@@ -11,10 +12,31 @@ from sklearn.utils.validation import check_is_fitted
 from refimpl import container
 from refimpl.linear.head import file_columns, is_multilabel
 from refimpl.removal import RemovableClassifier
+from refimpl.removal.certificate import Guarantee
+from refimpl.removal.state import RemovalReport
 from refimpl.training import PrivateClassifier
+from refimpl.training.report import PrivacyReport
 
 Classifier = PrivateClassifier | RemovableClassifier
-_PRIVATE_TERMS = ("epsilon", "delta", "mu", "unit", "seeded", "classes_public", "public_examples")
+_PRIVATE_TERMS = (
+    *("epsilon", "delta", "mu", "method", "unit"),
+    *("seeded", "classes_public", "public_examples"),
+)
+_START = b"\x08\x07\x12\x07refimpl"  # the IR version and the producer
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """What an ONNX file says of itself."""
+
+    version: int
+    kind: str
+    classes: list[Any]
+    multilabel: bool
+    embedder: str | None
+    guarantee: dict[str, Any]
+    report: PrivacyReport | RemovalReport
+    """The guarantee as a model holds it, but with no releases, salt or proof."""
 
 
 def export_onnx(model: Classifier, path: str | os.PathLike[str]) -> None:
@@ -45,6 +67,39 @@ def export_onnx(model: Classifier, path: str | os.PathLike[str]) -> None:
     container.write_atomically(path, _serialised(_snapshot(model)))
 
 
+def is_onnx(path: Path) -> bool:
+    """Whether `export_onnx` wrote the file, under any name."""
+    if not path.is_file():
+        return False
+    with open(path, "rb") as file:
+        return file.read(len(_START)) == _START
+
+
+def read_metadata(path: Path) -> Metadata:
+    _require_onnx()
+    from google.protobuf.message import DecodeError
+    from onnx import ModelProto
+
+    try:
+        entries = ModelProto.FromString(path.read_bytes()).metadata_props
+        found = {entry.key: entry.value for entry in entries}
+        if (version := int(found["format_version"])) <= container.FORMAT_VERSION:
+            names = ("classes", "multilabel", "embedder", "guarantee")
+            parts = {name: json.loads(found[name]) for name in names}
+            return Metadata(version, found["kind"], **parts, report=_report(parts["guarantee"]))
+    except (DecodeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged, or has lost its metadata ({error!r})") from error
+    raise ValueError(
+        f"{path} has format version {version}, but this release reads up to version "
+        f"{container.FORMAT_VERSION}; upgrade refimpl"
+    )
+
+
+def _require_onnx() -> None:
+    if importlib.util.find_spec("onnx") is None:
+        raise ImportError("ONNX files need the onnx package: pip install 'refimpl[onnx]'")
+
+
 def _snapshot(model: Classifier) -> Any:
     """A removal in another thread must not come between the weights and their certificate."""
     snapshot: Any = object.__new__(type(model))
@@ -54,8 +109,7 @@ def _snapshot(model: Classifier) -> Any:
 
 def _serialised(model: Classifier) -> bytes:
     """With no time and no release number, so that whoever exports again can compare the bytes."""
-    if importlib.util.find_spec("onnx") is None:
-        raise ImportError("writing ONNX needs the onnx package: pip install 'refimpl[onnx]'")
+    _require_onnx()
     from onnx import helper
 
     from refimpl.linear.onnx_graph import IR_VERSION, OPSET, head_graph
@@ -98,4 +152,13 @@ def _guarantee(model: Classifier) -> dict[str, Any]:
         **asdict(report.guarantee),
         "classes_public": report.classes_public,
         "certificate_sha256": report.certificate_sha256,
+        # A store always knows, but must give the bytes of its export, which may not.
+        "seeded": report.proof and report.proof.certificate.seeded,
     }
+
+
+def _report(terms: dict[str, Any]) -> PrivacyReport | RemovalReport:
+    if terms["type"] == "differential privacy":
+        return PrivacyReport(**{name: terms[name] for name in _PRIVATE_TERMS}, releases=())
+    guarantee = Guarantee(*(terms[field.name] for field in fields(Guarantee)))
+    return RemovalReport(guarantee, terms["classes_public"], terms["certificate_sha256"], b"")

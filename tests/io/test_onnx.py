@@ -13,7 +13,7 @@ from refimpl.io import export_onnx
 from tests import SAMPLES
 
 onnx = pytest.importorskip("onnx")
-onnxruntime = pytest.importorskip("onnxruntime")
+reference = pytest.importorskip("onnx.reference")
 
 OUTPUTS = ["label", "probabilities", "logits"]
 
@@ -54,7 +54,7 @@ def model(request, models):
 def served(model):
     export_onnx(model, "m.onnx")
     onnx.checker.check_model("m.onnx", full_check=True)
-    return onnxruntime.InferenceSession("m.onnx")
+    return pytest.importorskip("onnxruntime").InferenceSession("m.onnx")
 
 
 def assert_agree(session, model, x):
@@ -70,6 +70,12 @@ def test_it_predicts_as_the_model_does_at_any_batch_size(model, rows):
     for count in (1, 7, len(x)):
         assert_agree(session, model, x[:count])
     assert [len(part) for part in session.run(OUTPUTS, {"X": x[:0]})] == [0, 0, 0]
+
+
+def test_onnxs_own_reference_agrees(model, rows):
+    export_onnx(model, "m.onnx")
+    onnx.checker.check_model("m.onnx", full_check=True)
+    assert_agree(reference.ReferenceEvaluator("m.onnx"), model, rows[0])
 
 
 @pytest.mark.parametrize("name", ["private", "several labels"])
@@ -118,6 +124,7 @@ def test_the_metadata_states_the_guarantee(models):
     assert (terms["epsilon"], terms["delta"], terms["mu"]) == (report.epsilon, 1e-5, report.mu)
     terms, several = metadata("store")
     assert (terms["type"], several) == ("removal only", False)
+    assert terms["seeded"] is None  # an unsigned export could not say
     assert terms["certificate_sha256"] == models["store"].certificate_.sha256
 
 
@@ -145,13 +152,44 @@ def test_the_bytes_are_the_same_from_memory_a_store_and_an_export(model, tmp_pat
         assert (tmp_path / words[-1]).read_bytes() == (tmp_path / "first.onnx").read_bytes()
 
 
+def test_a_signed_export_gives_its_stores_bytes_unless_it_was_changed(rows, tmp_path, capsys):
+    assert main(["keygen", "-o", "key"]) == 0
+    model = refimpl.RemovableClassifier("squared", signing_key="key").fit(*rows)
+    model.forget(3)
+    model.export("exported")
+    export_onnx(model, "first.onnx")
+    assert main(["export", "exported", "-o", "second.onnx"]) == 0
+    content = (tmp_path / "first.onnx").read_bytes()
+    assert content == (tmp_path / "second.onnx").read_bytes()
+    assert model.certificate_.public_key.encode() not in content
+    changed = container.read("exported")
+    changed.tensors["coef"] = -changed.tensors["coef"]
+    container.write("exported", changed)
+    assert main(["export", "exported", "-o", "third.onnx"]) == 1
+    assert "not those last certified" in capsys.readouterr().err
+
+
+def test_a_damaged_or_newer_file_is_named(models, tmp_path, capsys):
+    export_onnx(models["private"], "m.onnx")
+    content = (tmp_path / "m.onnx").read_bytes()
+    newer = content.replace(b"format_version\x12\x012", b"format_version\x12\x013")
+    for command, changed, cause in [
+        ("inspect m.onnx", content[:200], "is damaged"),
+        ("inspect m.onnx", newer, "upgrade refimpl"),
+        ("predict m.onnx rows.npy", content, "is for an ONNX runtime"),
+    ]:
+        (tmp_path / "m.onnx").write_bytes(changed)
+        assert main(command.split()) == 1
+        assert cause in capsys.readouterr().err
+
+
 @pytest.mark.filterwarnings("ignore:X does not have valid feature names")
 @pytest.mark.parametrize("name", ["private_classifier_v2", "removable_export_v2"])
 def test_a_saved_model_still_gives_its_sample(name, tmp_path):
     """An auditor may export again with a later release, and must get the same bytes."""
     model, sample = refimpl.load(SAMPLES / f"{name}.safetensors"), SAMPLES / f"{name}.onnx"
     x = np.eye(model.n_features_in_, dtype=np.float32)
-    assert_agree(onnxruntime.InferenceSession(sample), model, x)
+    assert_agree(pytest.importorskip("onnxruntime").InferenceSession(sample), model, x)
     export_onnx(model, "m.onnx")
     assert (tmp_path / "m.onnx").read_bytes() == sample.read_bytes()
 

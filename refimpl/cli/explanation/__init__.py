@@ -1,0 +1,1 @@
+"""A saved file's guarantee in plain words: one file for each kind of guarantee."""

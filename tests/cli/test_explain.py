@@ -1,0 +1,214 @@
+"""`inspect --explain` says what is true of the file in hand, and nothing that is not."""
+
+import json
+import shlex
+from decimal import Decimal
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import norm
+
+import refimpl
+from refimpl import container
+from refimpl.accounting import calibrate_mu, gaussian_epsilon
+from refimpl.cli import main
+from refimpl.cli.explanation.wording import number, percent
+from refimpl.io import export_onnx
+from tests import SAMPLES
+
+pytestmark = pytest.mark.filterwarnings("ignore::refimpl.PrivacyLeakWarning")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(command, status=0):
+        assert main(shlex.split(command)) == status
+        out, run.err = capsys.readouterr()
+        return json.loads(out) if "--json" in command else " ".join(out.split())
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def rows(blobs):
+    x, y = blobs(rows=60)
+    return x / np.linalg.norm(x, axis=1, keepdims=True), y
+
+
+def private(rows, fit=(), **settings):
+    defaults = {"epsilon": 1, "classes": range(3), "steps": 2}
+    return refimpl.PrivateClassifier(**defaults | settings).fit(*rows, **dict(fit))
+
+
+def store(rows, **settings):
+    model = refimpl.RemovableClassifier("squared", **{"classes": range(3)} | settings)
+    return model.fit(*rows, ids=[f"person-{i // 2}" for i in range(len(rows[0]))])
+
+
+@given(st.floats(1e-300, 1e300), st.floats(0, 1))
+def test_a_printed_figure_never_claims_more(value, chance):
+    assert value <= float(number(value)) <= value * 1.001
+    assert 0 <= Decimal(percent(chance)[:-1]) / 100 - Decimal(chance) <= Decimal("0.001")
+
+
+def test_a_private_models_figures_follow_from_its_noise(run, rows):
+    (model := private(rows)).save("m")
+    mu = np.hypot.reduce([r.sensitivity / r.scale for r in model.privacy_report_.releases])
+    found, text = run("inspect m --explain --json"), run("inspect m --explain")
+    assert found["figures"]["accuracy"] == pytest.approx(norm.cdf(mu / 2))
+    assert found["figures"]["detection_rate"] == pytest.approx(norm.sf(norm.isf(0.05) - mu))
+    for phrase in ("epsilon = 1 with", "right at most 55.4%", "catch at most 8.5%"):
+        assert phrase in text
+    assert "with 10 rows, the answers are right at most 91% of the time" in text
+    for part in ("what_it_is", "who_is_protected", "how_strongly", "not_covered"):
+        assert " - ".join(found[part]) in text
+
+
+@pytest.mark.parametrize(
+    ("settings", "phrase"),
+    [
+        ({"fit": {"groups": np.arange(60) // 2}}, "Each group of training rows"),
+        ({"random_state": 0}, "the noise was seeded"),
+        ({"classes": None}, "read from the data's own labels"),
+        ({"epsilon": 8}, "is weak"),
+        ({"epsilon": 50}, "too large to promise anything"),
+        ({"delta": 0.1}, f"epsilon is {number(gaussian_epsilon(calibrate_mu(1, 0.1), 1e-5))}"),
+        ({"method": "newton"}, "Rounding in the method 'newton'"),
+    ],
+)
+def test_a_private_model_has_a_caveat_only_if_it_applies(run, rows, settings, phrase):
+    private(rows).save("plain")
+    private(rows, **settings).save("m")
+    assert phrase in (text := run("inspect m --explain"))
+    assert phrase not in run("inspect plain --explain")
+    assert ("Each single row" in text) == ("fit" not in settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "phrase"),
+    [
+        ({"random_state": 0}, "the noise was seeded"),
+        ({"classes": None}, "read from the data's own labels"),
+        ({"mechanism": "guo"}, "nothing is promised against someone who has two"),
+        ({"mechanism": "guo"}, "right at most 73.2%"),  # e/(e + 1), not the Gaussian curve's
+        ({"mechanism": "guo", "delta": 0.25}, "with a chance of up to 25%"),
+        ({"epsilon": 50}, "too large to promise anything"),
+    ],
+)
+def test_a_store_has_a_caveat_only_if_it_applies(run, rows, settings, phrase):
+    store(rows).save("plain")
+    store(rows, **settings).save("m")
+    assert phrase in run("inspect m --explain")
+    assert phrase not in run("inspect plain --explain")
+
+
+def test_an_export_claims_nothing_that_it_does_not_record(run, rows):
+    model = store(rows, random_state=0)
+    model.save("store")
+    model.export("export")
+    kept, exported = run("inspect store --explain"), run("inspect export --explain")
+    for phrase in ("as sensitive as the data", "At present that is nobody", "could rewrite it"):
+        assert (phrase in kept, phrase in exported) == (True, False)
+    for phrase in ("no rows or ids", "does not say whether it was", "not say which erasures"):
+        assert (phrase in kept, phrase in exported) == (False, True)
+    assert "not been erased. The weights may reveal their rows" in exported
+    assert "seeded" not in run("inspect export --json")
+
+
+def test_a_ledger_is_shown_and_explained(run, rows):
+    run("keygen -o key")
+    model = store(rows, random_state=0)
+    model.set_params(random_state=None, signing_key="key")
+    model.forget(["person-1", "person-2"])
+    for seed in (None, 0):
+        published = model.train_private(refimpl.PrivateClassifier(steps=2, random_state=seed))
+    model.add(rows[0][2:3], rows[1][2:3], ["person-1"], returning="person-1")
+    last = model.forget("person-3")
+    model.save("store")
+    model.export("export")
+    published.save("private")
+
+    table, named = run("inspect store"), run("inspect private --json")["weights_sha256"]
+    lines = [
+        "yes no fit",
+        "no yes forget 'person-1', 'person-2'",
+        "no yes publish private model",
+        f"yes yes publish private model {named[:12]}, epsilon 1",
+        "no yes add came back: 'person-1'",
+        "no yes forget 'person-3', after 2 private models with epsilon 1.466 in all",
+    ]
+    for entry, line in zip(model.ledger_, lines, strict=True):
+        assert f"{entry.number} {entry.time} {entry.sha256[:12]} {line}" in table
+
+    kept, exported = run("inspect store --explain"), run("inspect export --explain")
+    three = number(gaussian_epsilon(3**0.5 * calibrate_mu(1, 1e-5), 1e-5))
+    for phrase in (
+        "1 addition of rows, 2 erasures and 2 private models",
+        f"From certificate 1 on, it is signed with the key {last.public_key}",
+        "At present that is 2 ids. - It does not include 1 id that came back",
+        "all 3 versions from the earliest erasure on",
+        f"the people erased then have epsilon = {three}",
+        "the seed of 1 earlier version",
+    ):
+        assert phrase in kept
+    assert f"the store {last.store} up to certificate 5, dated {last.time}" in exported
+    for name, text in (("store", kept), ("export", exported)):
+        found = run(f"inspect {name} --explain --json")
+        assert found["figures"]["private_models_epsilon"] == last.private_epsilon
+        assert "A seed was used" in text
+        assert "person-" not in text + json.dumps(found)
+        assert run(f"inspect {name} --json")["public_key"] == last.public_key
+
+
+def test_weights_that_are_not_certified_are_not_explained(run, rows):
+    store(rows).save("store")
+    contents = container.read("store")
+    contents.tensors["coef"] = -contents.tensors["coef"]
+    container.write("store", contents)
+    assert run("inspect store --explain", status=1) == ""
+    assert "not those last certified" in run.err
+
+
+def test_a_budget_has_a_command_of_its_own(run):
+    run("budget create b --epsilon 1")
+    run("inspect b --explain", status=1)
+    assert "refimpl budget show" in run.err
+
+
+def test_old_files_are_explained(run):
+    old = f"inspect {shlex.quote(str(SAMPLES))}/removable_store_v1.safetensors"
+    assert "of format version 1" in run(f"{old} --explain")
+    assert " 0 unknown " in (table := run(old))
+    assert " fit 1 unknown " in table
+    assert " forget '" in table
+    assert "Each " in run(old.replace("removable_store", "private_classifier") + " --explain")
+
+
+def test_an_onnx_file_is_explained_as_its_source_is(run, rows):
+    pytest.importorskip("onnx")
+    store(rows, classes=None).export("export")
+    private(rows, method="newton", random_state=0).save("private")
+    for name in ("export", "private"):
+        export_onnx(refimpl.load(name), "m.onnx")
+        assert run("inspect m.onnx --explain") == run(f"inspect {name} --explain")
+        facts, source = run("inspect m.onnx --json"), run(f"inspect {name} --json")
+        for key in ("kind", "epsilon", "delta", "classes", "seeded"):
+            assert facts.get(key) == source.get(key)
+
+
+def test_an_encoder_protects_only_through_its_noise(run):
+    refimpl.PrivacyEncoder(dim=4, hidden_dim=8).save_pretrained("e")
+    assert "Nobody" in run("inspect e --explain")
+    assert run("inspect e --explain --json")["figures"] == {}
+    contents = container.read("e")
+    noise = {"sigma": 4.0, "max_norm": 2.0}
+    contents.sections["report"] = {"model": "m", "task": "sentence", "table_sha256": "", **noise}
+    container.write("e", contents)
+    found = run("inspect e --explain --json")["figures"]
+    assert found["epsilon"] == run("inspect e --json")["token_epsilon"]
+    assert found["accuracy"] == pytest.approx(norm.cdf(0.5))
+    assert "The answers are right at most 98.8%" in run("inspect e --explain")  # Φ(√20/2)
