@@ -1,4 +1,4 @@
-"""The files that no output may replace: a store's rows, a checkpoint, a budget, and their locks."""
+"""The files that no output may replace: a store's rows, a checkpoint, a budget, a lock, a key."""
 
 import json
 import os
@@ -14,6 +14,7 @@ _CHECKPOINT = "belongs to the checkpoint of a private fit"
 _LOCK = "is named like the lock of a store or a checkpoint"
 _BUDGET = "is a privacy budget, the only record of what has been spent"
 _JOURNAL = "is named like the journal of a privacy budget"
+_KEY = "holds a private key"
 _CHECKPOINT_NAMES = re.compile(r"progress\.json|[0-9]{6}\.safetensors")
 
 
@@ -29,6 +30,8 @@ def require_replaceable(path: str | os.PathLike[str], successor: str | None = No
         found = _CHECKPOINT
     elif budget_file.is_journal(target):
         found = _JOURNAL
+    elif _holds_key(target):
+        found = _KEY
     if found not in (None, successor):
         raise ValueError(f"cannot write {path}: it {found}; choose another name")
 
@@ -48,6 +51,13 @@ def rows_metadata(path: Path) -> dict[str, str] | None:
 
 def lock_file(file: Path) -> Path:
     return file.with_name(f".{file.name[:200]}.lock")
+
+
+def _holds_key(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with open(path, "rb") as file:
+        return bool(re.search(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----", file.read(64)))
 
 
 def _role_on_disk(path: Path) -> str | None:

@@ -72,7 +72,8 @@ def _examples(
 
     parts = [(embed(list(names.values())), classes[list(names)])] if names else []
     if args.public:
-        request = request_for(model, sources.request(args, UNNAMED))
+        label = file_columns(model).get("label", UNNAMED)
+        request = request_for(model, sources.request(args, label))
         parts.append(public.read_examples(args.public, request, None, classes, embed))
     if not parts:
         return None

@@ -3,6 +3,7 @@ import errno
 import io
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -111,7 +112,8 @@ def test_only_weights_and_hashes_depend_on_what_was_forgotten(blobs, tmp_path):
         contents = container.read(tmp_path / "model")
         del contents.sections["report"]["certificate_sha256"], contents.sections["report"]["salt"]
         ledger = contents.tensors.pop("ledger").tobytes().splitlines()
-        terms = [{k: v for k, v in json.loads(c).items() if "sha256" not in k} for c in ledger]
+        varies = re.compile("sha256|store|time").search
+        terms = [{k: v for k, v in json.loads(c).items() if not varies(k)} for c in ledger]
         random = ("coef", "intercept", "secret")
         tensors = {k: v.tobytes() for k, v in contents.tensors.items() if k not in random}
         saved.append((contents.sections, terms, tensors))

@@ -1,0 +1,216 @@
+import csv
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import refimpl
+from refimpl import container
+from refimpl.cli import main
+from tests import SAMPLES
+
+FILE = Path("store/model.safetensors")
+TRAIN = "train data.csv --removable --loss squared --label kind --classes x,y,z"
+
+
+def write(name, ids, seed, header=("who", *"abcd", "kind"), **dialect):
+    rng = np.random.default_rng(seed)
+    with open(name, "w", newline="") as file:
+        writer = csv.writer(file, **dialect)
+        writer.writerow(header)
+        for row, who in enumerate(ids):
+            x = np.eye(4)[row % 3] + rng.normal(0, 0.2, 4)
+            cells = {"who": who, **dict(zip("abcd", x, strict=True)), "kind": "xyz"[row % 3]}
+            writer.writerow([cells[column.lower()] for column in header])
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command beside data.csv and its store, whose ids are "0" to "29" and "ann"."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(command, status=0):
+        assert main(shlex.split(command)) == status
+        out, run.err = capsys.readouterr()
+        return json.loads(out) if "--json" in command else out
+
+    write("data.csv", [*np.arange(60) // 2, "ann"], seed=0)
+    run(f"{TRAIN} --id who -o store")
+    return run
+
+
+def test_a_days_file_is_read_as_the_first_was_however_it_is_saved(run):
+    write("plain.csv", ["7", "bo"], seed=1)
+    write("other.csv", ["7.0", "bo"], 1, ("KIND", *"dcba", "Who"), delimiter=";")
+    shutil.copytree("store", "second")
+    assert run("add store plain.csv --json")["action"] == "add"
+    run("add second other.csv")
+    first, second = (container.read(f"{s}/model.safetensors").tensors for s in ("store", "second"))
+    assert all(np.array_equal(first[name], second[name]) for name in ("rows", "labels", "ids"))
+    assert run("lookup store 7 --json")["rows"] == 3
+    assert run("verify store --json")["rows_checked"]
+
+
+def test_an_erased_customer_is_refused_in_any_spelling_until_they_return(run):
+    run("forget store 7 ann")
+    before = FILE.read_bytes()
+    pq.write_table(pa.table({"who": [7], **{c: [0.5] for c in "abcd"}, "kind": ["x"]}), "7.parquet")
+    write("ann.csv", ["Ann"], seed=1)
+    for name in ("7.parquet", "ann.csv"):
+        run(f"add store {name}", 1)
+        assert ("was forgotten, by certificate 1" in run.err, FILE.read_bytes()) == (True, before)
+    assert run("add store 7.parquet --returning 7 --json")["returned_ids"] == ["7"]
+
+
+def test_a_file_is_not_added_twice_by_accident(run):
+    write("day.csv", ["bo", "cy"], seed=1)
+    run("add store day.csv")
+    for name in ("day.csv", "data.csv"):
+        run(f"add store {name}", 1)
+        assert "already holds the rows" in run.err
+    run("add store day.csv --again")
+    assert refimpl.load("store").ids_.count("bo") == 2
+
+
+def test_row_numbers_go_on_and_are_never_used_again(run):
+    run(f"{TRAIN} --ignore who -o numbered")
+    run("forget numbered 60")
+    write("day.csv", ["bo", "cy"], seed=1)
+    run("add numbered day.csv --id who", 1)
+    assert "are row numbers" in run.err
+    run("add numbered day.csv")
+    assert "the ids 61 to 62" in run.err
+    assert refimpl.load("numbered").ids_[-3:] == [59, 61, 62]
+    assert run("train numbered --epsilon 1 -o private --json")["unit"] == "row"
+
+
+def test_a_file_without_the_stores_ids_is_refused(run):
+    write("day.csv", ["bo"], 1, (*"abcd", "kind"))
+    run("add store day.csv", 1)
+    assert "no column 'who'" in run.err
+
+
+def test_skip_unknown_lists_what_it_skips(run):
+    first = run("forget store 1 --json")
+    assert run("forget store 1 2 zed ANN --skip-unknown --json")["ids"] == ["2"]
+    assert run.err.splitlines() == [
+        "refimpl: skipped '1': already forgotten, by certificate 1",
+        "refimpl: skipped 'zed': unknown",
+        "refimpl: skipped 'ANN': unknown, but 'ann' is kept; if that is the same person, "
+        "forget it too",
+    ]
+    before = FILE.stat().st_ino
+    assert run("forget store 1 zed --skip-unknown --json") == first
+    assert run("forget store zed --skip-unknown --json") == {"ids": [], "skipped": ["zed"]}
+    assert FILE.stat().st_ino == before
+
+
+def test_a_request_removes_the_rows_of_a_killed_add(run):
+    left = FILE.with_name(f"{container._temporary_prefix(FILE)}0.tmp")
+    left.write_text("zed's rows")
+    run("forget store zed", 1)
+    assert not left.exists()
+
+
+def test_lookup_tells_what_was_published_about_a_person(run):
+    run("budget create budget --epsilon 2")
+    first = run("train store --epsilon 1 --budget budget -o first --json")
+    run("forget store 1 2")
+    run("train store --epsilon 1 --budget budget -o second")
+    gone, kept = run("lookup store 1 --json"), run("lookup store ann --json")
+    assert (gone["rows"], gone["forgotten_by"], gone["private_epsilon"]) == (0, 2, pytest.approx(1))
+    assert [model["weights_sha256"] for model in gone["private_models"]] == [
+        first["weights_sha256"]
+    ]
+    assert kept["private_epsilon"] == pytest.approx(refimpl.Budget.open("budget").spent)
+    assert "from before certificate 2 is not private" in run("lookup store 1")
+    assert len(run("predict second data.csv").split()) == 61
+    for words, cause in (
+        ("Ann", "one is spelled 'ann'"),
+        ("ann -o mine", "is kept"),
+        ("1 -o mine", "only a signed one hides"),
+    ):
+        run(f"lookup store {words}", 1)
+        assert cause in run.err
+
+
+def test_a_refused_private_model_changes_nothing(run):
+    run("budget create budget --epsilon 1")
+    before = FILE.read_bytes()
+    for flags, cause in (
+        ("--epsilon 2 -o m", "of the budget remains"),
+        ("--epsilon 1 -o store/m", "inside the store"),
+        ("--epsilon 1 -o missing/m", "folder is missing"),
+        ("--epsilon 1 -o m --sign missing", "No such file"),
+        ("--epsilon 1 -o m --classes x,y", "not in classes"),
+    ):
+        run(f"train store --budget budget {flags}", 1)
+        assert cause in run.err
+    for flag in ("--checkpoint c", "--group who", "--features a"):
+        with pytest.raises(SystemExit):
+            run(f"train store --budget budget --epsilon 1 -o m {flag}")
+    assert (FILE.read_bytes(), refimpl.Budget.open("budget").spent) == (before, 0)
+    assert not Path("m").exists()
+
+
+def test_a_store_takes_public_examples_and_class_weights(run):
+    write("public.csv", ["nobody"] * 3, seed=1)
+    facts = run("train store --epsilon 0.1 --public public.csv --class-weight x=2 -o m --json")
+    assert (facts["public_examples"], facts["class_weight"]) == (3, {"x": 2})
+
+
+def test_keygen_replaces_nothing_and_nothing_replaces_its_key(run):
+    run("keygen -o key")
+    key = Path("key").read_bytes()
+    assert Path("key").stat().st_mode & 0o077 == 0
+    Path("taken.pub").touch()
+    for command in (
+        "keygen -o key",
+        "keygen -o taken",
+        "keygen -o store/key",
+        "export store -o key",
+    ):
+        run(command, 1)
+    assert Path("key").read_bytes() == key
+    assert not any(Path(name).exists() for name in ("taken", "store/key"))
+
+
+def test_verify_says_what_it_checked(run):
+    run("keygen -o key")
+    run("verify store --public-key key.pub", 1)
+    assert "is not signed" in run.err
+    run("forget store 1 2 --sign key")
+    run("lookup store 1 -o mine.json")
+    run("export store -o model")
+    facts = run("verify model --certificate mine.json --public-key key.pub --json")
+    assert (facts["rows_checked"], facts["forgot"], facts["follows"]) == (False, ["1"], [1])
+    assert run("verify --certificate mine.json store --json")["rows_checked"]
+    run("verify model --certificate mine.json", 1)
+    assert "--public-key" in run.err
+
+
+def test_a_file_of_the_first_release_takes_rows(run):
+    shutil.copy(SAMPLES / "removable_store_v1.safetensors", "old")
+    old = refimpl.load("old")
+    np.savez("day.npz", X=np.eye(1, old.n_features_in_), y=old.classes_[:1], who=old.ids_[:1])
+    run("keygen -o key")
+    run("add old day.npz --sign key", 1)
+    assert "name the column of ids" in run.err
+    run("add old day.npz --id who --sign key")
+    assert run("verify old --public-key key.pub --json")["certificates"] == len(old.ledger_) + 1
+
+
+@pytest.mark.thorough(kills=[200])
+@pytest.mark.parametrize("kills", [20, 200])
+def test_kills_among_eight_processes_lose_nothing_and_overspend_nothing(kills, tmp_path):
+    script = Path(__file__).parents[1] / "io/kill_adds_and_fits.py"
+    tally = json.loads(subprocess.check_output([sys.executable, script, str(kills)], cwd=tmp_path))
+    assert tally["killed"] >= kills
+    assert tally["paid for"] == tally["shares"]

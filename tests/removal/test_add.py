@@ -1,0 +1,170 @@
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from refimpl import (
+    Budget,
+    BudgetExceededError,
+    ConvergenceError,
+    PrivacyLeakWarning,
+    PrivateClassifier,
+    RemovableClassifier,
+    VerificationError,
+    container,
+)
+from refimpl.removal import ledger
+
+IDS = [f"p{row // 2}" for row in range(60)]
+
+
+@pytest.fixture
+def model(blobs):
+    return RemovableClassifier("squared", classes=range(3)).fit(*blobs(60), IDS)
+
+
+def test_new_rows_are_learnt_and_can_be_forgotten(library, blobs):
+    x, y = blobs(120)
+    model = RemovableClassifier("squared", classes=range(3))
+    model.fit(library.array(x[y < 2]), y[y < 2], ["old"] * int((y < 2).sum()))
+    model.add(library.array(x[y == 2]), y[y == 2], ["new"] * int((y == 2).sum()))
+    assert type(model.coef_) is type(library.array(x))
+    assert model.score(x, y) > 0.9
+    model.forget("new")
+    assert (2 in model.predict(x), model.verify()) == (False, True)
+
+
+@pytest.mark.parametrize("loss", ["logistic", "squared"])
+def test_guos_mechanism_takes_rows_too(blobs, loss):
+    x, y = blobs(80)
+    model = RemovableClassifier(loss, mechanism="guo", l2_reg=1e-2).fit(x[:60], y[:60])
+    model.add(x[60:], y[60:], range(60, 80))
+    assert model.verify()
+    model.forget(70)
+    assert model.verify()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"X": np.ones((2, 9))}, "9 features"),
+        ({"X": np.full((2, 8), np.nan)}, "NaN"),
+        ({"X": np.full((2, 8), 1e60)}, "overflows float32"),
+        ({"X": np.full((2, 8), 1e30)}, "too long"),
+        ({"y": [0, 3]}, "label 3, which is not in classes"),
+        ({"ids": None}, "needs an id for each row"),
+        ({"ids": ["a"]}, "ids has 1"),
+        ({"ids": [1, 2]}, "ids are strings"),
+        ({"ids": ["a", "p1"]}, "'p1' was forgotten, by certificate 1"),
+        ({"ids": ["a", "P1 "]}, "looks like 'p1', which was forgotten"),
+        ({"ids": ["p1", "p2"], "returning": "p1"}, "'p2' was forgotten"),
+        ({"returning": "p1"}, "'p1' cannot be returning"),
+    ],
+)
+def test_a_bad_addition_changes_nothing(model, change, cause):
+    model.forget(["p1", "p2"])
+    before = model.ledger_, model.ids_
+    with pytest.raises((ValueError, ConvergenceError), match=cause):
+        model.add(**{"X": np.eye(2, 8), "y": [0, 1], "ids": ["a", "b"]} | change)
+    assert ((model.ledger_, model.ids_), model.verify()) == (before, True)
+
+
+def test_a_person_can_come_back_and_leave_again(model):
+    model.forget("p1")
+    assert model.add(np.eye(1, 8), [0], ["p1"], returning="p1").returned_ids == ("p1",)
+    assert model.add(np.eye(1, 8), [1], ["p1"]).returned_ids == ()
+    assert (model.ids_.count("p1"), model.verify()) == (2, True)
+    model.forget("p1")
+    with pytest.raises(ValueError, match="by certificate 4"):
+        model.add(np.eye(1, 8), [0], ["p1"])
+
+
+def test_a_new_look_alike_warns_once(model):
+    with pytest.warns(UserWarning, match="'p3', 'P3' look alike"):
+        model.add(np.eye(1, 8), [0], ["P3"])
+    model.add(np.eye(1, 8), [0], ["P3"])
+
+
+def test_a_frames_columns_must_be_the_fits(blobs):
+    x, y = blobs(60)
+    frame = pd.DataFrame(x, columns=list("abcdefgh"))
+    model = RemovableClassifier("squared").fit(frame, y)
+    with pytest.raises(ValueError, match="same order"):
+        model.add(frame.iloc[:2, ::-1], y[:2], [60, 61])
+
+
+def test_nothing_saved_shows_when_or_how_a_forgotten_row_came(model, tmp_path):
+    saved = []
+    for day, rows, dtype in ((0, 1, "f4"), (1, 3, "f8")):
+        each = copy.deepcopy(model)
+        for today in range(2):
+            extra = rows * (today == day)
+            x = np.eye(1 + extra, 8, dtype=dtype if extra else "f4")
+            each.add(x, [0] * len(x), [f"day{today}"] + ["gone"] * extra)
+        each.forget("gone")
+        each.save(tmp_path / "model", overwrite=True)
+        tensors = container.read(tmp_path / "model").tensors
+        hashes = ("weights_sha256", "rows_sha256", "previous_sha256", "sha256", "time")
+        entries = [replace(entry, **dict.fromkeys(hashes)) for entry in each.ledger_]
+        saved.append((entries, [tensors[name].tobytes() for name in ("rows", "labels", "ids")]))
+    assert saved[0] == saved[1]
+
+
+def test_a_stale_model_cannot_save_over_added_rows_or_a_private_model(model, blobs, tmp_path):
+    for request in (
+        lambda: model.add(np.eye(1, 8), [0], ["new"]),
+        lambda: model.train_private(PrivateClassifier(steps=1)),
+    ):
+        stale = copy.deepcopy(model)
+        request()
+        model.save(tmp_path / "model")
+        with pytest.raises(ValueError, match="added rows, private models"):
+            stale.save(tmp_path / "model")
+    with pytest.raises(ValueError, match="private models"):
+        model.fit(*blobs(60), IDS).save(tmp_path / "model")
+
+
+def test_a_private_model_is_that_of_the_retained_rows_by_person(model, blobs):
+    x, y = blobs(60)
+    model.forget("p0")
+    weights, estimator = model.coef_, PrivateClassifier(2.0, random_state=0)
+    private = model.train_private(estimator)
+    assert not hasattr(estimator, "coef_")
+    direct = estimator.set_params(classes=range(3)).fit(x[2:], y[2:], groups=IDS[2:])
+    np.testing.assert_array_equal(private.coef_, direct.coef_)
+    assert private.privacy_report_ == direct.privacy_report_
+    assert (model.coef_ is weights, model.verify()) == (True, True)
+    (entry,) = model.forget("p1").private_models
+    assert (entry.number, entry.mu, entry.seeded) == (2, direct.privacy_report_.mu, True)
+
+
+def test_a_private_model_that_is_refused_leaves_no_entry(model):
+    budget = Budget(1.5, 1e-5)
+    model.train_private(PrivateClassifier(1.2, steps=1, budget=budget))
+    for estimator, error, cause in (
+        (PrivateClassifier(1.2, budget=budget), BudgetExceededError, "remains"),
+        (PrivateClassifier(0.1), ValueError, "paid from a budget"),
+        (PrivateClassifier(0.1, budget=budget, unit="row"), ValueError, "an id has several rows"),
+        (RemovableClassifier(), TypeError, "must be a PrivateClassifier"),
+    ):
+        with pytest.raises(error, match=cause):
+            model.train_private(estimator)
+    assert (len(model.ledger_), budget.spent) == (2, pytest.approx(1.2))
+
+
+def test_a_class_list_from_the_labels_is_on_record(blobs):
+    model = RemovableClassifier("squared").fit(*blobs(60))
+    with pytest.warns(PrivacyLeakWarning):
+        model.train_private(PrivateClassifier(steps=1))
+    assert not model.forget(0).private_models[0].classes_public
+
+
+def test_an_erasure_cannot_understate_what_was_published(model):
+    model.train_private(PrivateClassifier(steps=1))
+    certificate = model.forget("p1")
+    for lie in ({"private_models": ()}, {"private_epsilon": 0.9}):
+        forged = replace(certificate, action=None, **lie)  # or `extended` would put it right
+        with pytest.raises(VerificationError, match="misstates the private models"):
+            ledger.check_chain(ledger.extended(model.ledger_[:-1], forged, None))
