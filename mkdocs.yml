@@ -40,6 +40,9 @@ nav:
       - loops.md
   - Forget:
       - removal.md
+      - stores.md
+      - signatures.md
+      - a-month.md
       - last-layers.md
   - Encode:
       - text.md
