@@ -5,8 +5,9 @@ from importlib.metadata import version as _version
 from refimpl import dp_transfer as dp_transfer
 from refimpl.accounting import Budget, BudgetExceededError
 from refimpl.dispatch import show_backends, use_backend
-from refimpl.encoder import NoiseLayer, PrivacyEncoder
-from refimpl.io import load
+from refimpl.encoder import CodebookNoise, NoiseLayer, PrivacyEncoder, Shares
+from refimpl.io import export_onnx, load
+from refimpl.io.text_codebook import TextCodebook
 from refimpl.mechanisms import (
     NoiseKey,
     Sanitizer,
@@ -26,6 +27,7 @@ __all__ = [
     "Budget",
     "BudgetExceededError",
     "Certificate",
+    "CodebookNoise",
     "ConvergenceError",
     "Estimate",
     "NoiseKey",
@@ -36,10 +38,13 @@ __all__ = [
     "PrivateScore",
     "RemovableClassifier",
     "Sanitizer",
+    "Shares",
+    "TextCodebook",
     "VerificationError",
     "clip",
     "clip_rows",
     "clipped_sum",
+    "export_onnx",
     "load",
     "noisy",
     "poisson_batches",

@@ -4,10 +4,13 @@ import os
 from typing import Any
 
 from refimpl import container
-from refimpl.encoder import PrivacyEncoder
+from refimpl.encoder import CodebookNoise, PrivacyEncoder
 from refimpl.encoder import record as encoder
+from refimpl.encoder.codebook import record as codebook
+from refimpl.encoder.codebook.noise import with_codebook
 from refimpl.encoder.privacy_encoder import encoder_from
 from refimpl.io.store import model_file
+from refimpl.io.text_codebook import TextCodebook
 from refimpl.removal import RemovableClassifier
 from refimpl.removal import record as removable
 from refimpl.removal.estimator import fill_removable
@@ -16,7 +19,9 @@ from refimpl.training import record as private
 
 
 def load(path: str | os.PathLike[str], *, backend: str | None = None) -> Any:
-    """Return the classifier or encoder that refimpl saved. Nothing is unpickled or run.
+    """Return the classifier, encoder or codebook that refimpl saved. Nothing is unpickled or run.
+
+    A codebook comes without an ε, since its file may be the host's: assign your own.
 
     Parameters
     ----------
@@ -38,6 +43,10 @@ def load(path: str | os.PathLike[str], *, backend: str | None = None) -> Any:
 def from_contents(contents: container.Contents, backend: str | None = None) -> Any:
     if contents.kind == encoder.KIND:
         return encoder_from(PrivacyEncoder, contents, backend)
+    if contents.kind == codebook.KIND:
+        saved = codebook.Codebook.of(contents)
+        kind = CodebookNoise if saved.texts is None else TextCodebook
+        return with_codebook(kind(None, backend=backend), saved)
     if contents.kind == removable.KIND:
         fill_removable(model := RemovableClassifier(backend=backend), contents)
         return model

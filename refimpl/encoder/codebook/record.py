@@ -1,0 +1,117 @@
+"""A codebook, and its file. All of it is public, and none of it is trusted."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from refimpl import checks, limits
+from refimpl.container import Contents, reading
+from refimpl.dispatch import Array
+from refimpl.encoder.codebook.response import Odds, best_k, odds_at
+
+KIND = "CodebookNoise"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Codebook:
+    codewords: Array
+    directions: Array
+    """A row's nearest codewords are those whose directions have the highest product with it."""
+    similarity_by_rank: Array | None
+    """It sets k at any ε. A codebook of classes has none, and its k is 1."""
+    built_for: float
+    """The ε that its size suits. No draw reads it."""
+    classes: Array | None = None
+    texts: tuple[str, ...] | None = None
+    embedder: str | None = None
+
+    def __post_init__(self) -> None:
+        checks.positive("built_for", self.built_for)
+        size, width = self.codewords.shape
+        if size < 2 or width < 1:
+            raise ValueError(f"there must be two codewords or more, not {size} of width {width}")
+        limits.check_width("the codebook", width)
+        _check_array("codewords", self.codewords, (size, width), "float32", "float64")
+        _check_array("directions", self.directions, (size, width), "float32")
+        if self.similarity_by_rank is not None:
+            _check_array("similarity_by_rank", self.similarity_by_rank, (size,), "float64")
+            if np.abs(self.similarity_by_rank).max() > 1:
+                raise ValueError("a similarity must lie between -1 and 1")
+        if self.classes is not None and self.classes.shape != (size,):
+            raise ValueError("there must be one class for each codeword")
+        if self.texts is not None and (
+            len(self.texts) != size or not all(map(_is_text, self.texts))
+        ):
+            raise ValueError("there must be one valid text for each codeword")
+        if not (self.embedder is None or _is_text(self.embedder)):
+            raise ValueError("the embedder must be a name")
+
+    def odds(self, epsilon: float) -> Odds:
+        ranks = self.similarity_by_rank
+        k = 1 if ranks is None else best_k(ranks, epsilon)[0]
+        return odds_at(epsilon, len(self.codewords), k)
+
+    @cached_property
+    def scorer(self) -> Array:
+        """The directions as columns, scaled so that no finite row's score can overflow."""
+        directions = self.directions.astype(np.float64)
+        _, exponent = np.frexp(np.abs(directions).sum(axis=1).max())
+        return np.ascontiguousarray(np.ldexp(directions, -exponent - 1).T, np.float32)
+
+    def contents(self) -> Contents:
+        tensors = {"codewords": self.codewords, "directions": self.directions}
+        if self.similarity_by_rank is not None:
+            tensors["similarity_by_rank"] = self.similarity_by_rank
+        if self.texts is not None:  # the metadata has a limit on its size
+            tensors["texts"] = np.frombuffer(json.dumps(self.texts).encode(), np.uint8)
+        classes = None if self.classes is None else self.classes.tolist()
+        config = {"built_for": self.built_for, "classes": classes, "embedder": self.embedder}
+        return Contents(KIND, tensors, {"config": config})
+
+    @classmethod
+    def of(cls, contents: Contents) -> "Codebook":
+        with reading(contents, KIND):
+            tensors, config = contents.tensors, contents.sections["config"]
+            texts = _json_list(tensors["texts"].tobytes()) if "texts" in tensors else None
+            return cls(
+                tensors["codewords"],
+                tensors["directions"],
+                tensors.get("similarity_by_rank"),
+                config["built_for"],
+                None if config["classes"] is None else _classes(config["classes"]),
+                None if texts is None else tuple(texts),
+                config["embedder"],
+            )
+
+
+def _check_array(name: str, values: Array, shape: tuple[int, ...], *dtypes: str) -> None:
+    if values.shape != shape or values.dtype.name not in dtypes:
+        raise ValueError(f"{name} must be {' or '.join(dtypes)}, of shape {shape}")
+    if not np.isfinite(values).all():
+        raise ValueError(f"{name} holds a NaN or an infinity")
+    values.flags.writeable = False  # devices keep copies
+
+
+def _is_text(value: Any) -> bool:
+    """A lone surrogate could not be written, and so would fail only when it is chosen."""
+    return isinstance(value, str) and value.encode(errors="replace").decode() == value
+
+
+def _json_list(data: bytes) -> list[Any]:
+    try:
+        values = json.loads(data)
+    except RecursionError:
+        values = None
+    if not isinstance(values, list):
+        raise ValueError("the texts must be a list")
+    return values
+
+
+def _classes(values: list[Any]) -> Array:
+    if not all(isinstance(value, int | float) or _is_text(value) for value in values):
+        raise ValueError("each class must be a number or a text")
+    classes = np.array(values)
+    return classes if classes.tolist() == values else np.array(values, dtype=object)

@@ -1,0 +1,185 @@
+"""`CodebookNoise` from text to text. It lives here, beside the embedder that it needs."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from array_api_compat import is_array_api_obj
+
+from refimpl.accounting.caveats import PrivacyLeakWarning
+from refimpl.dispatch import Array, to_host
+from refimpl.encoder.codebook.clustering import unit
+from refimpl.encoder.codebook.noise import CodebookNoise
+from refimpl.encoder.codebook.record import Codebook
+from refimpl.io.embedder import DEFAULT_EMBEDDER, Embedder
+from refimpl.mechanisms.arrays import floating
+
+Embed = Callable[[list[str]], Array]
+
+_SAME_MODEL = 0.9
+"""The least cosine between two embeddings of a text. It leaves room for a quantised copy."""
+
+
+class TextCodebook(CodebookNoise):
+    """A `CodebookNoise` whose codewords are public texts, so that any hosted model accepts them.
+
+    `send` gives a public text for each private one, a call gives that text's vector, and `choose`
+    its number. Each is ε-private between any two texts, of any length. The number of texts is
+    public, and n texts of one person cost n·ε.
+
+    Parameters
+    ----------
+    epsilon, size, seed, post_processor, backend
+        As in `CodebookNoise`. The post-processor applies to vectors alone.
+    embedder
+        A sentence-transformers model's name or folder, by default all-MiniLM-L6-v2. Or a function
+        from a list of texts to their rows, in which no text affects another's row. A model that a
+        codebook's file names is never loaded on that file's word.
+    progress
+        Show a progress bar while a named model embeds.
+
+    Examples
+    --------
+    >>> import refimpl
+    >>> def embed(texts):
+    ...     return [[text.count("card"), text.count("fee")] for text in texts]
+    >>> codebook = refimpl.TextCodebook(30.0, embedder=embed).fit(["A new card", "Is there a fee?"])
+    >>> codebook.send(["I left my card 4929 1234 at the clinic"])
+    ['A new card']
+    """
+
+    __module__ = "refimpl"
+
+    def __init__(
+        self,
+        epsilon: float | None,
+        size: int | None = None,
+        seed: int | None = None,
+        *,
+        embedder: str | Embed | None = None,
+        progress: bool = False,
+        post_processor: Any = None,
+        backend: str | None = None,
+    ) -> None:
+        super().__init__(epsilon, size, seed, post_processor=post_processor, backend=backend)
+        if not (embedder is None or isinstance(embedder, str) or callable(embedder)):
+            raise TypeError(f"embedder must be a name or a function, not {embedder!r}")
+        self.embedder, self.progress = embedder, progress
+        self._loaded: tuple[str, Embed] | None = None
+        self._matched: tuple[Embed, Codebook] | None = None
+
+    def fit(self, X_public: Any, y: Any = None, *, embeddings: Array | None = None) -> Self:
+        """Pick codewords among these texts. They are sent word for word, so none may be private.
+
+        Pass their `embeddings` if you have them already, from the same embedder.
+        """
+        self._epsilon()
+        texts = _texts("X_public", X_public)
+        if not texts:
+            raise ValueError("X_public holds no text")
+        name = None if callable(self.embedder) else self.embedder or DEFAULT_EMBEDDER
+        rows = _embedded(self._model(), texts) if embeddings is None else embeddings
+        self._keep(replace(self._built(rows, y, texts), embedder=name))
+        warnings.warn(
+            f"{len(self.texts_):,} of the public texts are in the codebook and will be sent word "
+            "for word; read them, since they must hold nothing private",
+            PrivacyLeakWarning,
+            stacklevel=2,
+        )
+        return self
+
+    def send(self, texts: Any) -> list[str] | str:
+        """One public text for each of these, in order; for a single string, a single string."""
+        public, numbers = self.texts_, to_host(self.choose(texts))
+        return public[int(numbers)] if numbers.ndim == 0 else [public[i] for i in numbers.ravel()]
+
+    @property
+    def texts_(self) -> tuple[str, ...]:
+        """Each codeword's public text, as it is sent."""
+        texts = self._fitted().texts
+        assert texts is not None
+        return texts
+
+    @property
+    def embedder_(self) -> str | None:
+        """The name of the model that the codebook was built with; None if that was a function."""
+        return self._fitted().embedder
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_loaded": None, "_matched": None}
+
+    def _keep(self, codebook: Codebook | None) -> None:
+        if codebook is not None and codebook.texts is None:
+            raise ValueError("this codebook has no texts; open it with refimpl.CodebookNoise.load")
+        super()._keep(codebook)
+
+    def _rows(self, input: Any) -> Array:
+        """Rows that the caller has embedded pass through."""
+        if is_array_api_obj(input) and getattr(input.dtype, "kind", "f") not in "OUT":
+            return super()._rows(input)
+        texts = _texts("the input", [input] if isinstance(input, str) else input)
+        embed = self._matching_model()
+        if not texts:
+            return np.empty((0, self.codewords_.shape[1]), np.float32)
+        # To refuse a text that the embedder fails on would tell it from the others.
+        rows = np.nan_to_num(_embedded(embed, texts), nan=0.0, posinf=0.0, neginf=0.0)
+        return super()._rows(rows[0] if isinstance(input, str) else rows)
+
+    def _model(self) -> Embed:
+        if callable(self.embedder):
+            return self.embedder
+        name = self.embedder or DEFAULT_EMBEDDER
+        if self._loaded is None or self._loaded[0] != name:
+            self._loaded = name, Embedder(name, self.progress)
+        return self._loaded[1]
+
+    def _matching_model(self) -> Embed:
+        """The client's own embedder, once it has given a public text that text's codeword."""
+        codebook = self._fitted()
+        if self.embedder is None:
+            require_default_embedder(codebook.embedder, "embedder=")
+        embed = self._model()
+        if self._matched != (embed, codebook):
+            found, expected = _embedded(embed, [self.texts_[0]]), codebook.codewords[:1]
+            if (
+                found.shape != expected.shape
+                or not np.vdot(unit(found), unit(expected)) > _SAME_MODEL
+            ):
+                raise ValueError(
+                    "this embedder does not give the codebook's vectors; use the one that it was "
+                    f"built with ({codebook.embedder or 'a function'!r:.200})"
+                )
+            self._matched = embed, codebook
+        return embed
+
+
+def require_default_embedder(named: str | None, option: str) -> None:
+    """A model sees the private text, and loading one may run code, so the host cannot choose it."""
+    if named != DEFAULT_EMBEDDER:
+        model = "an unnamed embedder" if named is None else f"the embedder {named!r:.200}"
+        raise ValueError(
+            f"this codebook was built with {model}, and a file cannot choose the model that reads "
+            f"your text; if you trust it, pass it yourself with {option}"
+        )
+
+
+def _texts(name: str, values: Any) -> list[str]:
+    if isinstance(values, str | bytes) or getattr(values, "ndim", 1) != 1:
+        raise TypeError(f"{name} must be a list of texts, not this {type(values).__name__}")
+    texts = list(values)
+    for place, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise TypeError(f"item {place} of {name} is a {type(text).__name__}, not a text")
+    # A tokenizer refuses a lone surrogate.
+    return [text.encode(errors="replace").decode() for text in texts]
+
+
+def _embedded(embed: Embed, texts: list[str]) -> Array:
+    """In float32 always, so that no text decides the output's dtype."""
+    rows = to_host(floating("the embedder's output", embed(texts)))
+    if rows.ndim != 2 or len(rows) != len(texts):
+        raise ValueError(f"the embedder gave shape {rows.shape} for {len(texts)} texts")
+    with np.errstate(all="ignore"):
+        return rows.astype(np.float32)
