@@ -3,9 +3,8 @@
 import argparse
 from pathlib import Path
 
-from refimpl import RemovableClassifier
+from refimpl import RemovableClassifier, export_onnx
 from refimpl.cli import output, sources
-from refimpl.io import export_onnx
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

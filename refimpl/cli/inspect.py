@@ -47,6 +47,8 @@ def run(args: argparse.Namespace) -> None:
     elif isinstance(model, refimpl.PrivacyEncoder):
         noise = output.local_guarantee(model.trained_for) if model.trained_for else {}
         output.show(args, {**facts, **model.get_config(), **noise})
+    elif isinstance(model, refimpl.CodebookNoise):
+        output.show(args, facts | _codebook(model))
     elif isinstance(model, RemovableClassifier):
         _show_ledger(args, facts | _head(model), model)
     else:
@@ -64,9 +66,27 @@ def _head(model: Any) -> dict[str, Any]:
     }
 
 
+def _codebook(noise: refimpl.CodebookNoise) -> dict[str, Any]:
+    noise.epsilon = noise.built_for_  # a loaded one has none, and k depends on it
+    size, width = noise.codewords_.shape
+    return {
+        "codewords": size,
+        "width": width,
+        "holds_texts": isinstance(noise, refimpl.TextCodebook),
+        "embedder": getattr(noise, "embedder_", None),
+        "classes": None if noise.classes_ is None else noise.classes_.tolist(),
+        "built_for_epsilon": noise.built_for_,
+        "n_nearest": noise.n_nearest,
+        "near_probability": noise.near_probability,
+        "note": "each client chooses its own epsilon; the last two figures are for this one",
+    }
+
+
 def _explanation(model: Any) -> Explanation:
     if isinstance(model, refimpl.PrivacyEncoder):
         return local.explain_encoder(model.trained_for)
+    if isinstance(model, refimpl.CodebookNoise):
+        return local.explain_codebook(model)
     if not isinstance(model, RemovableClassifier):
         return private.explain(model.privacy_report_, file_columns(model))
     sources.check_certified(model)

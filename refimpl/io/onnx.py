@@ -77,7 +77,7 @@ def is_onnx(path: Path) -> bool:
 
 def read_metadata(path: Path) -> Metadata:
     _require_onnx()
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
     from onnx import ModelProto
 
     try:

@@ -11,11 +11,10 @@ from hypothesis import strategies as st
 from scipy.stats import norm
 
 import refimpl
-from refimpl import container
+from refimpl import container, export_onnx
 from refimpl.accounting import calibrate_mu, gaussian_epsilon
 from refimpl.cli import main
 from refimpl.cli.explanation.wording import number, percent
-from refimpl.io import export_onnx
 from tests import SAMPLES
 
 pytestmark = pytest.mark.filterwarnings("ignore::refimpl.PrivacyLeakWarning")
@@ -212,3 +211,23 @@ def test_an_encoder_protects_only_through_its_noise(run):
     assert found["epsilon"] == run("inspect e --json")["token_epsilon"]
     assert found["accuracy"] == pytest.approx(norm.cdf(0.5))
     assert "The answers are right at most 98.8%" in run("inspect e --explain")  # Φ(√20/2)
+
+
+def test_a_codebook_promises_only_what_its_client_chooses(run):
+    classes = ["a", "b", "c\nepsilon  0.1"]
+    refimpl.CodebookNoise(2).fit(np.eye(3), classes).save("c")
+    facts = run("inspect c --json")
+    assert "epsilon" not in facts
+    assert (facts["codewords"], facts["classes"], facts["built_for_epsilon"]) == (3, classes, 2)
+    assert facts["near_probability"] == pytest.approx(np.e**2 / (np.e**2 + 2))
+    assert "a, b, 'c\\nepsilon 0.1'" in run("inspect c")
+    text = run("inspect c --explain")
+    for phrase in ("3 vectors", "each client chooses", "delta = 0.", "88.1%", "37%", "is 20."):
+        assert phrase in text
+    contents = container.read("c")
+    contents.tensors["texts"] = np.frombuffer(b'["x", "y", "z"]', np.uint8)
+    contents.sections["config"]["built_for"] = 12
+    container.write("t", contents)
+    assert run("inspect t --json")["holds_texts"]
+    for phrase in ("3 public texts", "too large to promise anything"):
+        assert phrase in run("inspect t --explain")

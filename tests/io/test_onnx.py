@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import refimpl
-from refimpl import container
+from refimpl import container, export_onnx
 from refimpl.cli import main
-from refimpl.io import export_onnx
 from tests import SAMPLES
 
 onnx = pytest.importorskip("onnx")

@@ -2,12 +2,13 @@
 
 import math
 
-from refimpl import NoiseLayer
-from refimpl.accounting.tradeoff import under_gaussian
+from refimpl import CodebookNoise, NoiseLayer, TextCodebook
+from refimpl.accounting.tradeoff import under_epsilon, under_gaussian
 from refimpl.cli.explanation import wording
 from refimpl.encoder.record import TrainedFor
 
 _TOKENS = 20
+_TEXTS = 10
 _ENCODER = (
     "An encoder: a network that a client runs to repair vectors after it has added noise to them. "
     "It protects nobody by itself. All the protection comes from that noise."
@@ -58,4 +59,36 @@ def explain_encoder(trained_for: TrainedFor | None) -> wording.Explanation:
         ],
         not_covered,
         wording.figures(epsilon, delta, test),
+    )
+
+
+def explain_codebook(noise: CodebookNoise) -> wording.Explanation:
+    epsilon, many = noise.built_for_, _TEXTS * noise.built_for_
+    test = under_epsilon(epsilon, 0)
+    entries = "public texts" if isinstance(noise, TextCodebook) else "vectors"
+    what = (
+        f"A codebook: a list of {len(noise.codewords_):,} {entries}. In place of a person's text, "
+        "a client sends one of them. It chooses at random, and favours those of like meaning."
+    )
+    scene = (
+        "Suppose that the host knows that a person's text is one of two, of any length, and sees "
+        "what was sent. They try to tell whether it is the first."
+    )
+    strength = [
+        "The file does not set the strength: each client chooses its own epsilon. What follows "
+        "holds for a client that uses the epsilon which the codebook was built for, or less.",
+        *wording.strength(epsilon, 0, test, scene),
+        f"That is for one text. For {_TEXTS} texts of one person, or one sent {_TEXTS} times, "
+        f"epsilon is {wording.number(many)}. The answers are "
+        f"{wording.in_short(under_epsilon(many, 0))}.",
+    ]
+    not_covered = [
+        "The data that the codebook was built from. The file reveals it, so it must be public.",
+        "Who sent a text, when, and how many they sent.",
+        "A client that uses a larger epsilon, or a seed that the host knows or guesses.",
+        "A text that leaves the client in another way, as to a service that embeds it.",
+    ]
+    who = "People whose texts a client sends through this codebook, against whoever receives them."
+    return wording.Explanation(
+        [what], [who], strength, not_covered, wording.figures(epsilon, 0, test)
     )

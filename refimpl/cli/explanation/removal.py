@@ -28,7 +28,7 @@ def explain(
     report: RemovalReport, ledger: Ledger, seeded: bool | None, columns: Mapping[str, str]
 ) -> wording.Explanation:
     """An export has no `ledger`, and may not know whether it was `seeded`."""
-    terms, signed = report.guarantee, report.proof and report.proof.certificate
+    terms, signed = report.guarantee, report.proof.certificate if report.proof else None
     mu = None if terms.radius is None else 2 * terms.radius / terms.sigma
     test = under_epsilon(terms.epsilon, terms.delta) if mu is None else under_gaussian(mu)
     # Only an erasure's certificate lists all the private models before it.
