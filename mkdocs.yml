@@ -54,6 +54,7 @@ nav:
       - whole-steps.md
   - Reference:
       - command-line.md
+      - hand-over.md
       - data-files.md
       - mechanisms.md
       - migrating.md
