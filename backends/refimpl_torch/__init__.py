@@ -1,6 +1,7 @@
 """refimpl's torch backend, which the reference loads on first use, and its `torch.nn` classes."""
 
 from refimpl.encoder.config import PrivacyEncoderConfig
+from refimpl_torch.encoder.codebook_noise import CodebookNoise
 from refimpl_torch.encoder.noise_layer import NoiseLayer
 from refimpl_torch.encoder.post_processor import PostProcessor
 from refimpl_torch.encoder.privacy_encoder import PrivacyEncoder, ResidualMLPBlock
@@ -10,6 +11,7 @@ from refimpl_torch.text.client import TextClient
 from refimpl_torch.text.training import train_encoder
 
 __all__ = [
+    "CodebookNoise",
     "LastKCertifiedRemoval",
     "NoiseLayer",
     "PostProcessor",
