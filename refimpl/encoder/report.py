@@ -1,9 +1,17 @@
 """The figures that an audit returns. Recovery and utility are shares between 0 and 1."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-POOLED_SIGMAS = (0.01, 0.05, 0.1, 0.15, 0.25, 0.5)  # what an audit tries by default
+# What an audit tries by default:
+POOLED_SIGMAS = (0.01, 0.05, 0.1, 0.15, 0.25, 0.5)
+CODEBOOK_EPSILONS = (4.0, 8.0, 12.0)
+BEAM_WIDTH = 8
+
+TOKENS, POOLED = "noise on tokens", "pooled noise"
+CODEBOOK, LABELLED_CODEBOOK = "codebook", "codebook with labels"
+NOTHING = "nothing sent"
 
 
 @dataclass(frozen=True)
@@ -23,10 +31,20 @@ class TokenResult:
     utility_encoder: float | None
     utility_denoised: float
     encoder_sigma: float | None  # the noise that the encoder was trained for
+    # The share that is recovered from whole texts of noisy vectors, before the encoder:
+    context: float | None = None  # by forward-backward over the public texts' n-grams
+    beam_search: float | None = None  # with a language model too, if one was given
+    found: float | None = None  # the best attacker's share of distinct tokens, in any order
 
     @property
     def strongest(self) -> float:
-        return max(self.best_guess, self.trained, self.nearest, self.nearest_without_encoder)
+        alone = self.best_guess, self.trained, self.nearest, self.nearest_without_encoder
+        return max(*alone, self.context or 0.0, self.beam_search or 0.0)
+
+    @property
+    def best_utility(self) -> float:
+        repaired = [] if self.utility_encoder is None else [self.utility_encoder]
+        return max(self.utility_noise, self.utility_denoised, *repaired)
 
 
 @dataclass(frozen=True)
@@ -36,6 +54,29 @@ class PooledResult:
     sigma: float
     text_epsilon: float
     recovered: float  # the share of each text's distinct tokens, in any order
+    utility: float
+
+
+@dataclass(frozen=True)
+class CodebookResult:
+    """The audit of one ε, with a codeword in place of a text's pooled embedding."""
+
+    text_epsilon: float  # with δ = 0
+    labelled: bool  # whether the codebook was fitted with the public labels
+    size: int
+    recovered: float  # as for pooled noise
+    utility: float
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One way to send a text, in the measures that all of them share."""
+
+    mechanism: str
+    sigma: float | None
+    text_epsilon: float
+    delta: float
+    found: float  # the share of each text's distinct tokens, in any order
     utility: float
 
 
@@ -52,14 +93,37 @@ class AuditReport:
     clean_utility: float
     per_token: list[TokenResult]
     pooled: list[PooledResult]
+    codebook: Sequence[CodebookResult] = ()
+    blind: Choice | None = None  # what a host achieves from the public texts alone
+    language_model: str | None = None
+
+    @property
+    def side_by_side(self) -> list[Choice]:
+        """Every result, in one measure of the leak and one of utility."""
+        choices = []
+        for t in self.per_token:
+            found = t.strongest if t.found is None else t.found  # all that an older report has
+            choices.append(
+                Choice(TOKENS, t.sigma, t.text_epsilon, self.delta, found, t.best_utility)
+            )
+        choices += [
+            Choice(POOLED, r.sigma, r.text_epsilon, self.delta, r.recovered, r.utility)
+            for r in self.pooled
+        ]
+        for r in self.codebook:
+            name = LABELLED_CODEBOOK if r.labelled else CODEBOOK
+            choices.append(Choice(name, None, r.text_epsilon, 0.0, r.recovered, r.utility))
+        return choices + ([self.blind] if self.blind else [])
 
     def __str__(self) -> str:
+        searched = f"; the beam search uses {self.language_model}" if self.language_model else ""
         parts = [
             f"{self.model}: {self.tokens} tokens in {self.texts} texts, delta {self.delta:g}",
-            f"Tokens recovered, % (a median text has {self.text_length}; "
-            "an attacker who uses context can do better)",
+            f"Tokens recovered in place, % (a median text has {self.text_length}; "
+            f"a better attacker may exist{searched})",
             _table(
                 self.per_token,
+                sigma="sigma",
                 strongest="strongest",
                 token_epsilon="epsilon, token",
                 text_epsilon="epsilon, text",
@@ -67,35 +131,47 @@ class AuditReport:
                 trained="trained",
                 nearest="nearest",
                 nearest_without_encoder="nearest, no encoder",
+                context="context",
+                beam_search="beam search",
             ),
             f"Utility, %: {self.utility} ({100 * self.clean_utility:.1f} without noise)",
             _table(
                 self.per_token,
+                sigma="sigma",
                 utility_noise="noise alone",
                 utility_encoder="encoder",
                 utility_denoised="posterior mean",
                 encoder_sigma="encoder's sigma",
             ),
         ]
-        if self.pooled:
-            parts.append("Noise on the pooled embedding instead, % (tokens found in any order)")
-            headings = {"recovered": "tokens found", "text_epsilon": "epsilon, text"}
-            parts.append(_table(self.pooled, **headings, utility="utility"))
+        if self.pooled or self.codebook:
+            parts += [
+                "Side by side, % (distinct tokens found in any order; epsilon is for one sending)",
+                _table(
+                    self.side_by_side,
+                    mechanism="mechanism",
+                    sigma="sigma",
+                    text_epsilon="epsilon, text",
+                    delta="delta",
+                    found="tokens found",
+                    utility="utility",
+                ),
+            ]
         return "\n\n".join(parts)
 
 
-def _table(results: list[TokenResult] | list[PooledResult], **headings: str) -> str:
-    """One row for each result, with σ and then the fields that `headings` names."""
+def _table(results: list[TokenResult] | list[Choice], **headings: str) -> str:
+    """One row for each result, with the fields that `headings` names."""
     columns = []
-    for field, heading in {"sigma": "sigma", **headings}.items():
+    for field, heading in headings.items():
         cells = [heading, *(_cell(field, getattr(result, field)) for result in results)]
         columns.append([cell.rjust(max(map(len, cells))) for cell in cells])
     return "\n".join(map("  ".join, zip(*columns, strict=True)))
 
 
-def _cell(field: str, value: float | None) -> str:
-    if value is None:
-        return "-"
+def _cell(field: str, value: str | float | None) -> str:
+    if value is None or isinstance(value, str):
+        return value or "-"
     if field.endswith("epsilon"):  # rounded up, so that it is never understated
         return f"{math.ceil(10 * value) / 10:.1f}" if value < 1e15 else "huge"
-    return f"{value:g}" if field.endswith("sigma") else f"{100 * value:.1f}"
+    return f"{value:g}" if field.endswith(("sigma", "delta")) else f"{100 * value:.1f}"

@@ -1,7 +1,9 @@
 """`audit_encoder`: how much a host can read, and how much utility is left, at each noise scale."""
 
+import itertools
 import math
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +12,12 @@ from tqdm import tqdm
 
 from refimpl import checks
 from refimpl.dispatch import Array
-from refimpl.encoder.report import POOLED_SIGMAS, AuditReport
+from refimpl.encoder.report import BEAM_WIDTH, CODEBOOK_EPSILONS, POOLED_SIGMAS, AuditReport
 from refimpl_torch.text.auditor import Auditor, Corpus
 from refimpl_torch.text.frozen_model import EncoderOrPath, PathLike, load_model, load_trained
+from refimpl_torch.text.language_model import load_language_model
+from refimpl_torch.text.pooled_audit import audit_blind, audit_codebook, audit_pooled
+from refimpl_torch.text.token_audit import TokenAudit
 from refimpl_torch.text.vocabulary import checked_texts
 
 
@@ -26,6 +31,9 @@ def audit_encoder(
     public_labels: Any = None,
     sigmas: Iterable[float] | None = None,
     pooled_sigmas: Iterable[float] = POOLED_SIGMAS,
+    codebook_epsilons: Iterable[float] | None = None,
+    language_model: PathLike | None = None,
+    beam_width: int = BEAM_WIDTH,
     model: PathLike | None = None,
     task: str | None = None,
     limit: int = 1000,
@@ -37,8 +45,9 @@ def audit_encoder(
 ) -> AuditReport:
     """Measure the share of tokens that a host can recover, and the utility that is left.
 
-    No attacker uses a token's neighbours, so each share is a lower bound on the leak. The report
-    is not private for the texts that are audited.
+    The strongest attackers read each text as a whole, with a model of the public texts. A better
+    attacker may exist, so a low share proves nothing. The report is not private for the texts
+    that are audited.
 
     Parameters
     ----------
@@ -53,6 +62,12 @@ def audit_encoder(
         The noise on tokens. By default the encoders' own; for one, 0.6, 1 and 1.6 times its own.
     pooled_sigmas
         The noise on a sentence encoder's pooled embedding, to compare with. It may be empty.
+    codebook_epsilons
+        The ε of each `refimpl.CodebookNoise` to compare with. By default 4, 8 and 12, or none if
+        `pooled_sigmas` is empty. With labels, each is fitted both with and without them.
+    language_model, beam_width
+        The name or folder of a causal language model, with any tokenizer, and the readings of a
+        text that a beam search with it keeps. This attacker is stronger, and far slower.
     model, task
         As in `train_encoder`. By default those that the first encoder was trained for.
     limit, steps, delta
@@ -63,7 +78,8 @@ def audit_encoder(
     Returns
     -------
     AuditReport
-        Its `per_token` and `pooled` hold a result for each σ, in rising order. It prints as tables.
+        Its `per_token`, `pooled` and `codebook` hold a result for each σ or ε, in rising order,
+        and `side_by_side` compares them. It prints as tables.
 
     Examples
     --------
@@ -72,8 +88,11 @@ def audit_encoder(
     >>> report = audit_encoder("encoder.safetensors", texts, public_texts)  # doctest: +SKIP
     >>> leak = {result.sigma: result.strongest for result in report.per_token}  # doctest: +SKIP
     """
-    sigmas = _checked_sigmas("sigmas", () if sigmas is None else sigmas)
-    pooled_sigmas = _checked_sigmas("pooled_sigmas", pooled_sigmas)
+    sigmas = _checked_levels("sigmas", () if sigmas is None else sigmas)
+    pooled_sigmas = _checked_levels("pooled_sigmas", pooled_sigmas)
+    asked = () if codebook_epsilons is None else codebook_epsilons
+    epsilons = _checked_levels("codebook_epsilons", asked)
+    beam_width = checks.integer("beam_width", beam_width, 1)
     limit, steps = checks.integer("limit", limit, 1), checks.integer("steps", steps, 1)
     delta = checks.probability("delta", delta)
     seed = None if seed is None else checks.integer("seed", seed, minimum=0)
@@ -98,6 +117,7 @@ def audit_encoder(
     frozen = load_model(model, task, device)
     if labels is not None and frozen.task != "sentence":
         raise ValueError("a label needs a sentence encoder, but this is a causal language model")
+    reader = None if language_model is None else load_language_model(language_model, device)
     by_sigma = {}
     for encoder, trained_for in loaded:
         frozen.check_match(trained_for)
@@ -109,19 +129,45 @@ def audit_encoder(
 
     public = Corpus(frozen.vocabulary.tokenise(public_texts, "cut"), public_labels)
     test = Corpus(frozen.vocabulary.tokenise([texts[row] for row in rows], "cut"), labels)
-    auditor, per_token = Auditor(frozen, public, test, delta, steps, seed), []
-    for sigma in tqdm(sigmas, "noise on tokens", leave=False, disable=not progress):
+    auditor = Auditor(frozen, public, test, delta, steps, seed)
+    if frozen.task != "sentence":
+        pooled_sigmas = epsilons = []
+    if codebook_epsilons is None and pooled_sigmas and _can_fit_codebook(public):
+        epsilons = list(CODEBOOK_EPSILONS)
+    kinds = (False,) if labels is None else (False, True)
+    bar = partial(tqdm, leave=False, disable=not progress)
+
+    # The codebooks come first, since they can refuse the public texts.
+    settings = list(itertools.product(kinds, epsilons))
+    codebook = [audit_codebook(auditor, eps, kind) for kind, eps in bar(settings, "codebooks")]
+    token_audit, per_token = TokenAudit(auditor, reader, beam_width, progress), []
+    for sigma in bar(sigmas, "noise on tokens"):
         nearest = min(by_sigma, key=lambda own: abs(math.log(own / sigma)), default=sigma)
-        per_token.append(auditor.per_token(sigma, by_sigma.get(nearest)))
-    pooled_sigmas = pooled_sigmas if frozen.task == "sentence" else []
-    bar = tqdm(pooled_sigmas, "pooled noise", leave=False, disable=not progress)
-    return auditor.report(per_token, [auditor.pooled(sigma) for sigma in bar])
+        per_token.append(token_audit.measure(sigma, by_sigma.get(nearest)))
+    return AuditReport(
+        model=frozen.name,
+        texts=len(test.texts),
+        tokens=sum(auditor.lengths),
+        text_length=auditor.text_length,
+        delta=delta,
+        utility=auditor.measure,
+        clean_utility=auditor.utility(auditor.clean),
+        per_token=per_token,
+        pooled=[audit_pooled(auditor, sigma) for sigma in bar(pooled_sigmas, "pooled noise")],
+        codebook=codebook,
+        blind=audit_blind(auditor) if pooled_sigmas or epsilons else None,
+        language_model=reader.name if reader else None,
+    )
 
 
-def _checked_sigmas(name: str, sigmas: Iterable[float]) -> list[float]:
-    if not isinstance(sigmas, Iterable):
-        raise TypeError(f"{name} must be a list of numbers, not {sigmas!r}")
-    return sorted({checks.positive(f"each of {name}", sigma) for sigma in sigmas})
+def _can_fit_codebook(public: Corpus) -> bool:
+    return any(not text.ids.equal(public.texts[0].ids) for text in public.texts)
+
+
+def _checked_levels(name: str, levels: Iterable[float]) -> list[float]:
+    if not isinstance(levels, Iterable):
+        raise TypeError(f"{name} must be a list of numbers, not {levels!r}")
+    return sorted({checks.positive(f"each of {name}", level) for level in levels})
 
 
 def _checked_labels(name: str, labels: Any, count: int) -> Array:

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+
+from refimpl.dispatch import Array
 
 # Returns a fresh batch: vectors, and for each one a distribution over the classes.
 Sampler = Callable[[], tuple[Tensor, Tensor]]
 
+BATCH = 512
 _START_BATCHES = 64
 _RATE = 0.02
 
@@ -27,6 +31,16 @@ def fit_probe(draw: Sampler, steps: int, l2_reg: float = 0.0) -> Callable[[Tenso
             (nn.functional.cross_entropy(logits, targets) + penalty).backward()
             optimiser.step()
     return lambda x: nn.functional.linear((x - centre) @ whitening, weight.detach(), bias.detach())
+
+
+def with_noise(x: Tensor, sigma: float, rng: np.random.Generator) -> Tensor:
+    """Noise for an attacker's own examples, which protects nothing and so can be quick."""
+    return x + sigma * x.new_tensor(rng.standard_normal(x.shape, dtype=np.float32))
+
+
+def one_hot(indices: Array, classes: int, like: Tensor) -> Tensor:
+    columns = torch.as_tensor(indices, device=like.device)[:, None]
+    return like.new_zeros(len(indices), classes).scatter_(1, columns, 1.0)
 
 
 @torch.no_grad()

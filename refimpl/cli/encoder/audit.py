@@ -9,7 +9,7 @@ from pathlib import Path
 from refimpl import checks
 from refimpl.cli import output
 from refimpl.cli.encoder import common, plot
-from refimpl.encoder.report import POOLED_SIGMAS
+from refimpl.encoder.report import BEAM_WIDTH, POOLED_SIGMAS
 from refimpl.io.corpus import read_corpus
 
 
@@ -36,6 +36,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="noise on a sentence encoder's pooled embedding; give no value to skip it",
     )
+    add(
+        "--codebook-epsilon",
+        type=float,
+        nargs="*",
+        metavar="E",
+        help="codebooks to compare with; default: 4 8 12, or none if pooled noise is skipped",
+    )
+    add("--language-model", metavar="NAME", help="a causal model, for a stronger and slow attacker")
+    add("--beam-width", type=int, default=BEAM_WIDTH, metavar="N", help="default: %(default)s")
     add_file("--plot", help="write a .png, .svg or .pdf")
     add("--model", metavar="NAME", help="default: the one that the encoder names")
     add(
@@ -53,12 +62,14 @@ def run(args: argparse.Namespace) -> None:
     common.prepare_text_models()
     from refimpl_torch import audit_encoder
 
-    options = common.keywords(args, "limit", "delta")
+    options = common.keywords(args, "limit", "delta", "language_model", "beam_width")
     options.update(labels=labels, public_labels=public_labels)
     options.update(sigmas=args.sigma, pooled_sigmas=args.pooled_sigma)
+    options.update(codebook_epsilons=args.codebook_epsilon)
     report = audit_encoder(args.encoders, texts, public_texts, **options)
     per_token = [{"strongest": result.strongest, **asdict(result)} for result in report.per_token]
-    print(json.dumps({**asdict(report), "per_token": per_token}) if args.json else report)
+    derived = {"per_token": per_token, "side_by_side": list(map(asdict, report.side_by_side))}
+    print(json.dumps(asdict(report) | derived) if args.json else report)
     if args.plot:
         plot.write(args.plot, report)
 
@@ -68,6 +79,9 @@ def _check_arguments(args: argparse.Namespace) -> None:
         raise argparse.ArgumentError(None, "name an encoder, or both --model and --sigma")
     for sigma in (*(args.sigma or ()), *args.pooled_sigma):
         checks.positive("a sigma", sigma)
+    for epsilon in args.codebook_epsilon or ():
+        checks.positive("--codebook-epsilon", epsilon)
+    checks.integer("--beam-width", args.beam_width, minimum=1)
     checks.probability("--delta", args.delta)
     checks.integer("--limit", args.limit, minimum=1)
     checks.integer("--steps", args.steps, minimum=1)
