@@ -20,7 +20,7 @@ def start(work, *arguments):
 
 
 def finish(child):
-    child.join(120)
+    child.join(60)
     return child.exitcode
 
 

@@ -92,6 +92,22 @@ def test_a_copy_or_an_older_backup_pays_in_full(writes):
     assert charges() == 2
 
 
+def test_no_backup_of_a_finished_fit_draws_even_the_last_value_again():
+    Budget.create("budget", 1, 1e-5)
+    record, backups = Checkpoint.record, []
+
+    def backed_up(self, index, *release):
+        backups.append(shutil.copytree("fit", f"before{index}"))
+        record(self, index, *release)
+
+    with mock.patch.object(Checkpoint, "record", backed_up):
+        fit("fit")
+    assert len(backups) > 2
+    for backup in backups:
+        with pytest.raises(BudgetExceededError):
+            fit(backup)
+
+
 def test_a_copy_that_drew_as_many_values_elsewhere_pays_in_full():
     Budget.create("budget", 5, 1e-5)
     with stopping_after(3):

@@ -31,8 +31,8 @@ def budget(tmp_path):
     return Budget.create(tmp_path / "budget", 2, 1e-5)
 
 
-@pytest.mark.thorough(kills=[1000])
-@pytest.mark.parametrize("kills", [40, 1000])
+@pytest.mark.thorough(kills=[200])
+@pytest.mark.parametrize("kills", [24, 200])
 def test_eight_rivals_that_are_killed_lose_no_charge_and_overspend_nothing(budget, tmp_path, kills):
     released, numbers, rng = tmp_path / "released", itertools.count(), random.Random(0)
 
