@@ -25,6 +25,7 @@ def run(args: argparse.Namespace) -> None:
     for path in (args.output, public):
         if os.path.lexists(path):
             raise ValueError(f"cannot write {path}: it exists, and a key never replaces a file")
+        output.check_writable(path)
     if store.is_store(args.output.resolve().parent):
         raise ValueError(f"cannot write {args.output}: keep the key apart from the store")
     key = signatures.generate(args.output, public)

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from refimpl import container
-from refimpl.protected import lock_file, rows_metadata
+from refimpl.protected import lock_file, require_replaceable, rows_metadata
 from refimpl.removal import Certificate, RemovableClassifier
 from refimpl.removal.ledger import signer
 from refimpl.removal.overwriting import STORE_FILE
@@ -35,7 +35,9 @@ def is_store(path: Path) -> bool:
 
 def check_vacant(folder: Path) -> None:
     """An existing store is never replaced: its ledger would go, and forgotten rows come back."""
-    if folder.exists():
+    if not folder.exists():
+        require_replaceable(folder)
+    else:
         ours = {
             lock_file(folder / STORE_FILE).name,
             *(p.name for p in container.leftovers(folder / STORE_FILE)),
