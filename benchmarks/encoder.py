@@ -1,9 +1,8 @@
-"""The privacy encoder: inference beside eager torch, and training with its audit."""
+"""The privacy encoder: inference beside eager torch, and the audit of what a host can read."""
 
 import itertools
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,6 +17,7 @@ from benchmarks.measure import heading, milliseconds, race, ratio, row, seconds
 from benchmarks.memory import extra_bytes, in_new_process
 from refimpl.dispatch import BACKEND_NAMES, hand_over, load_backend
 
+_SENTENCE, _CAUSAL = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
 _DIM = 384
 _SHAPES = ((768, 2), (768, 4), (384, 4))  # the first is what training makes
 _ENTRANTS = ("eager torch", "module", *BACKEND_NAMES)
@@ -43,29 +43,23 @@ def memory(setup: Setup) -> None:
 
 
 def audit_sentence(setup: Setup) -> None:
-    flags = ["--label", "category", "--limit", 3080, "--plot", setup.plots / "leakage.png"]
-    _train_and_audit(setup, "sentence-transformers/all-MiniLM-L6-v2", (0.25, 0.15, 0.4), [], flags)
+    flags = "--label category --sigma 0.15 0.25 0.4 --pooled-sigma 0.01 0.05 0.1 0.25".split()
+    _audit(setup, _SENTENCE, setup.texts, *flags, "--plot", setup.plots / "leakage.png")
 
 
 def audit_causal(setup: Setup) -> None:
-    _train_and_audit(setup, "distilbert/distilgpt2", (0.6,), ["--steps", 200], ["--limit", 300])
+    """The beam search is slow, so it gets few texts. The trained attacker is not of interest."""
+    flags = ["--language-model", _CAUSAL, "--limit", 50, "--steps", 1, "--pooled-sigma"]
+    _audit(setup, _SENTENCE, setup.texts, "--sigma", 0.4, *flags)
+    _audit(setup, _SENTENCE, setup.hwu64, "--sigma", 0.4, *flags)
+    _audit(setup, _CAUSAL, setup.texts, "--sigma", 0.96, *flags)
 
 
-def _train_and_audit(
-    setup: Setup, model: str, sigmas: tuple[float, ...], training: list[object], audit: list[object]
-) -> None:
-    def command(*words: object) -> None:
-        argv = [sys.executable, "-m", "refimpl", "encoder", *map(str, words), "--seed", "0"]
-        print(f"{words[0]}: {seconds(lambda: subprocess.check_call(argv)):.0f} s\n", flush=True)
-
-    public, test = setup.texts / "train.csv", setup.texts / "test.csv"
-    with tempfile.TemporaryDirectory() as folder:
-        files = [Path(folder, f"{sigma}.safetensors") for sigma in sigmas]
-        for sigma, file in zip(sigmas, files, strict=True):
-            command(
-                "train", "--model", model, "--text", public, "--sigma", sigma, "-o", file, *training
-            )
-        command("audit", *files, "--text", test, "--public", public, *audit)
+def _audit(setup: Setup, model: str, public: Path, *flags: object) -> None:
+    files = "--text", setup.texts / "test.csv", "--public", public / "train.csv"
+    words = "encoder", "audit", "--model", model, *files, "--seed", 0, *flags
+    print(f"\nPublic text: {public.name}", flush=True)
+    subprocess.check_call([sys.executable, "-m", "refimpl", *map(str, words)])
 
 
 def _entrants(hidden: int, blocks: int, tokens: int) -> dict[str, Callable[[], object]]:
