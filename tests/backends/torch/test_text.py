@@ -80,7 +80,8 @@ def interrupt_at(monkeypatch, number):
 @pytest.mark.parametrize(("model", "flags"), [("bert", "--label kind"), ("bert", ""), ("gpt", "")])
 def test_training_wins_back_utility_and_the_audit_shows_the_leak(run, well_trained, model, flags):
     well_trained(model).save_pretrained("e")
-    report = run(f"{AUDIT} e {flags} --sigma 0.01 0.4 --pooled-sigma 0.001 9 --plot p.png --json")
+    flags += " --sigma 0.01 0.4 --pooled-sigma 0.001 9 --codebook-epsilon"
+    report = run(f"{AUDIT} e {flags} --plot p.png --json")
     bare, noisy = report["per_token"]
     assert bare["best_guess"] == bare["nearest_without_encoder"] == 1
     assert noisy["strongest"] >= noisy["best_guess"] > noisy["nearest_without_encoder"] + 0.03
