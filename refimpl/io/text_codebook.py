@@ -79,6 +79,8 @@ class TextCodebook(CodebookNoise):
         texts = _texts("X_public", X_public)
         if not texts:
             raise ValueError("X_public holds no text")
+        if blank := [place for place, text in enumerate(texts) if not text.strip()]:
+            raise ValueError(f"item {blank[0]} of X_public is blank, so it cannot be sent; drop it")
         name = None if callable(self.embedder) else self.embedder or DEFAULT_EMBEDDER
         rows = _embedded(self._model(), texts) if embeddings is None else embeddings
         self._keep(replace(self._built(rows, y, texts), embedder=name))

@@ -1,5 +1,11 @@
-"""Train an encoder for a client's noisy token embeddings, or audit what it leaks."""
+"""Protect a client's text: send it through a codebook, train an encoder, or audit the leak."""
 
-from refimpl.cli.encoder import audit, train
+from refimpl.cli.encoder import audit, codebook, estimate, send, train
 
-COMMANDS = {"train": train, "audit": audit}
+COMMANDS = {
+    "codebook": codebook,
+    "send": send,
+    "estimate": estimate,
+    "train": train,
+    "audit": audit,
+}

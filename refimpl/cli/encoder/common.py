@@ -1,17 +1,20 @@
-"""What both encoder commands share."""
+"""What the encoder commands share."""
 
 import argparse
 import importlib.util
+from pathlib import Path
 from typing import Any
 
 from refimpl.cli.output import wants_progress
 from refimpl.encoder.record import TASKS
 from refimpl.io.corpus import DEFAULT_COLUMN
+from refimpl.io.embedder import DEFAULT_EMBEDDER
+from refimpl.io.files import shards
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--column", metavar="COL", help=f"the column of text in a table; default: {DEFAULT_COLUMN}")
+    add_column(parser)
     add(
         "--task",
         choices=TASKS,
@@ -19,6 +22,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--device", default="cpu", help="a torch device; default: %(default)s")
     add("--seed", type=int, help="repeat a run")
+
+
+def add_column(parser: argparse.ArgumentParser) -> None:
+    column = f"the column of text in a table; default: {DEFAULT_COLUMN}"
+    parser.add_argument("--column", metavar="COL", help=column)
+
+
+def add_embedder(parser: argparse.ArgumentParser) -> None:
+    model = f"a sentence-transformers model or folder; default: {DEFAULT_EMBEDDER}"
+    parser.add_argument("--embedder", metavar="NAME", help=model)
+
+
+def text_files(path: Path) -> list[Path]:
+    """Those that no output may replace."""
+    return [path, *shards(path, plain_text=True)]
 
 
 def keywords(args: argparse.Namespace, *names: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import nullcontext
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -35,6 +36,9 @@ from refimpl.encoder.codebook.shares import Shares, estimate
 from refimpl.mechanisms.arrays import floating, require_finite
 from refimpl.mechanisms.keys import NoiseKey, require_eager
 from refimpl.mechanisms.transforms import in_each_run
+
+_LEAST_ROWS = 1024
+"""In one product. With fewer, reading a large codebook again for each block takes over."""
 
 
 class CodebookNoise:
@@ -127,8 +131,8 @@ class CodebookNoise:
         self._odds()
         x = self._rows(input)
         own, backend = backend_of(x), choose_backend(x, self.backend)
-        integer = own.xp.asarray(0).dtype
-        with backend.full_precision(), own.full_precision(), own.placement.without_mesh():
+        integer = _index_dtype(own)
+        with backend.with_float64(), own.placement.without_mesh():
             x = unsplit(x)
             numbers = own.xp.reshape(give_back(self._choose(x, backend), x, integer), x.shape[:-1])
         return numbers
@@ -260,11 +264,12 @@ class CodebookNoise:
         def replace(vectors: Array) -> Array:
             numbers = self._choose(vectors, backend)
             if backend.name != own.name:
-                numbers = constant(to_host(numbers), vectors, own.xp.int64)
+                numbers = constant(to_host(numbers), vectors, _index_dtype(own))
             table = self._upload("codewords", vectors, vectors.dtype)
             return own.xp.reshape(own.xp.take(table, numbers, axis=0), vectors.shape)
 
-        with backend.full_precision(), own.full_precision():
+        # JAX cannot lower an `argmax` that was traced with other integers than the caller's.
+        with nullcontext() if backend.tracing() else backend.with_float64():
             return own.placement.keep_layout(replace, x), refused
 
     def _choose(self, x: Array, backend: Backend) -> Array:
@@ -273,32 +278,32 @@ class CodebookNoise:
         count = math.prod(x.shape[:-1])
         rows = hand_over(array_namespace(x).reshape(x, (count, x.shape[-1])), backend)
         if count == 0:
-            return constant(np.empty(0), rows, xp.int64)
-        draws = xp.astype(self._draws(odds, rows, x), xp.int64)
-        ranks = xp.where(draws < odds.size, odds.size, draws)[:, None] - odds.size
+            return constant(np.empty(0), rows, _index_dtype(backend))
         scorer = self._upload("scorer", rows, working_dtype(rows))
-        step = rows_at_a_time(odds.size, backend.tracing() or backend.on_accelerator(rows))
-        near = []
+        accelerated = backend.tracing() or backend.on_accelerator(rows)
+        step = max(_LEAST_ROWS, rows_at_a_time(odds.size, accelerated))
+        draws = self._draws(odds, rows, x)
+        parts = [(rows, draws)]
+        if count > step:
+            spans = (slice(start, min(start + step, count)) for start in range(0, count, step))
+            parts = [(rows[span, :], draws[span]) for span in spans]
         with np.errstate(all="ignore"):  # a warning would depend on the input
-            for start in range(0, count, step):
-                block = slice(start, min(start + step, count))
-                scores = xp.astype(rows[block, :], scorer.dtype, copy=False) @ scorer
-                columns = xp.astype(top_columns(scores, odds.k), xp.int64, copy=False)
-                near.append(xp.take_along_axis(columns, ranks[block, :], axis=1)[:, 0])
-        return xp.where(draws < odds.size, draws, xp.concat(near))
+            chosen = [_resolve(*part, scorer, odds) for part in parts]
+        return xp.concat(chosen) if len(chosen) > 1 else chosen[0]
 
     def _draws(self, odds: response.Odds, rows: Array, x: Array) -> Array:
-        xp = array_namespace(rows)
+        xp, integer = array_namespace(rows), _index_dtype(backend_of(rows))
         if not backend_of(rows).tracing():
             draws = response.draw(odds, rows.shape[:1], self._key)
-            return constant(backend_of(x).placement.one_draw(draws, like=x), rows, xp.int64)
+            return constant(backend_of(x).placement.one_draw(draws, like=x), rows, integer)
 
         def draw_like(marker: Array, _: Any, key: NoiseKey) -> Array:
             return constant(response.draw(odds, tuple(marker.shape), key), like=marker)
 
         # Its values are not read. It shows the transforms how the rows are mapped and replicated.
         marker = xp.astype(xp.isfinite(rows[:, 0]), xp.int32)
-        return in_each_run(draw_like, [marker], 0.0, self._key, self._settings)[0]
+        (draws,) = in_each_run(draw_like, [marker], 0.0, self._key, self._settings)
+        return xp.astype(draws, integer)
 
     def _settings(self) -> dict[str, Any]:
         return {"epsilon": self.epsilon, "codebook": self._codebook}
@@ -313,6 +318,19 @@ class CodebookNoise:
         return self._uploads[key]
 
 
+def _resolve(rows: Array, draws: Array, scorer: Array, odds: response.Odds) -> Array:
+    """The codeword that each draw names: by its number, or by its rank for that row."""
+    xp = array_namespace(rows)
+    with backend_of(rows).full_precision():
+        scores = xp.astype(rows, scorer.dtype, copy=False) @ scorer
+    named = draws < odds.size
+    if odds.k == 1:
+        return xp.where(named, draws, xp.argmax(scores, axis=1))
+    ranks = xp.where(named, 0, draws - odds.size)[:, None]
+    near = xp.take_along_axis(top_columns(scores, odds.k), ranks, axis=1)
+    return xp.where(named, draws, near[:, 0])
+
+
 Noise = TypeVar("Noise", bound=CodebookNoise)
 
 
@@ -325,6 +343,10 @@ class _Uploads(dict[Any, Array]):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle starts empty, since it may go where the devices are not."""
         return _Uploads, ()
+
+
+def _index_dtype(backend: Backend) -> Any:
+    return backend.xp.__array_namespace_info__().default_dtypes()["indexing"]
 
 
 def _checked_size(size: int | None) -> int | None:

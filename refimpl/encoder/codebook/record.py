@@ -1,13 +1,14 @@
 """A codebook, and its file. All of it is public, and none of it is trusted."""
 
 import json
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from refimpl import checks, limits
+from refimpl import limits
 from refimpl.container import Contents, reading
 from refimpl.dispatch import Array
 from refimpl.encoder.codebook.response import Odds, best_k, odds_at
@@ -27,9 +28,11 @@ class Codebook:
     classes: Array | None = None
     texts: tuple[str, ...] | None = None
     embedder: str | None = None
+    _latest_odds: dict[float, Odds] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
-        checks.positive("built_for", self.built_for)
+        if not (isinstance(self.built_for, float) and 0 < self.built_for < math.inf):
+            raise ValueError("built_for must be a positive float")
         size, width = self.codewords.shape
         if size < 2 or width < 1:
             raise ValueError(f"there must be two codewords or more, not {size} of width {width}")
@@ -50,9 +53,12 @@ class Codebook:
             raise ValueError("the embedder must be a name")
 
     def odds(self, epsilon: float) -> Odds:
-        ranks = self.similarity_by_rank
-        k = 1 if ranks is None else best_k(ranks, epsilon)[0]
-        return odds_at(epsilon, len(self.codewords), k)
+        if (odds := self._latest_odds.get(epsilon)) is None:
+            ranks = self.similarity_by_rank
+            k = 1 if ranks is None else best_k(ranks, epsilon)[0]
+            self._latest_odds.clear()
+            odds = self._latest_odds[epsilon] = odds_at(epsilon, len(self.codewords), k)
+        return odds
 
     @cached_property
     def scorer(self) -> Array:
@@ -110,8 +116,10 @@ def _json_list(data: bytes) -> list[Any]:
     return values
 
 
-def _classes(values: list[Any]) -> Array:
-    if not all(isinstance(value, int | float) or _is_text(value) for value in values):
-        raise ValueError("each class must be a number or a text")
+def _classes(values: Any) -> Array:
+    if not isinstance(values, list) or not (
+        all(map(_is_text, values)) or all(isinstance(value, int | float) for value in values)
+    ):
+        raise ValueError("the classes must be a list of numbers, or of texts")
     classes = np.array(values)
     return classes if classes.tolist() == values else np.array(values, dtype=object)

@@ -1,0 +1,131 @@
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import refimpl
+from refimpl.cli import main
+from refimpl.io import text_codebook
+
+PUBLIC = {
+    "card": "=card(1)",
+    "fee": 'a fee, "twice";\nagain',
+    "rate": "\x1b[2Jrate é",
+    "text": "text",
+}
+SEND = "send book --epsilon 40 --text mine.txt"
+
+
+def embed(texts):
+    return np.float32([[text.count(word) + 0.1 for word in PUBLIC] for text in texts])
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(text_codebook, "Embedder", lambda name, progress: embed)
+    with open("public.csv", "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([("topic", "text"), *PUBLIC.items()])
+    Path("mine.txt").write_text("my card\nmy fee\nthis fee\nmy rate\nsome text\n")
+
+    def run(line, status=0):
+        assert main(["encoder", *line.split()]) == status
+        return capsys.readouterr()
+
+    run.built = run("codebook --text public.csv --label topic --epsilon 30 -o book")
+    return run
+
+
+def test_building_shows_each_text_as_it_is_sent_and_warns(run):
+    sent = run(SEND).out.splitlines()
+    assert sent == [
+        "=card(1)",
+        *[json.dumps(PUBLIC["fee"])] * 2,
+        json.dumps(PUBLIC["rate"]),
+        "text",
+    ]
+    assert all(f"\t{line}\n" in run.built.out for line in sent)
+    assert "must hold nothing private" in run.built.err
+    listed = json.loads(run("codebook --text public.csv --epsilon 30 -o book --json").out)
+    assert sorted(listed["texts"]) == sorted(PUBLIC.values())
+
+
+def test_each_line_gives_one_output_and_the_cost_is_added_up(run):
+    Path("mine.txt").write_text("my card\n\n  \nfee\u2028fee\n" + "rate " * 10**5, encoding="utf-8")
+    result = run("send book --epsilon 2 --text mine.txt")
+    assert len(result.out.splitlines()) == 5
+    assert "these 5 cost 10 if one person wrote them" in result.err
+    Path("mine.csv").write_text("id,text\n1,card\n2,\n")
+    assert len(run("send book --epsilon 2 --text mine.csv").out.splitlines()) == 2
+    assert run("send book --epsilon 40 --message card").out == "=card(1)\n"
+
+
+@pytest.mark.parametrize("command", ["send book --text", "estimate book --received"])
+def test_epsilon_is_never_taken_from_the_codebook(run, command, capsys):
+    with pytest.raises(SystemExit):
+        run(f"{command} mine.txt")
+    assert "required: --epsilon" in capsys.readouterr().err
+
+
+def test_the_clients_epsilon_is_the_one_that_is_used(run):
+    Path("mine.txt").write_text("card\n" * 2000)
+    run("send book --epsilon 1 --text mine.txt --seed 0 -o sent.txt")
+    kept = Path("sent.txt").read_text().splitlines().count("=card(1)") / 2000
+    assert kept == pytest.approx(np.e / (np.e + 3), abs=0.04)
+    report = run("estimate book --received sent.txt --epsilon 1 --confidence 0.999 --json")
+    card = json.loads(report.out)["shares"][0]
+    assert card["class"] == "card"
+    assert 0.8 < card["low"] < 1 < card["high"] < 1.2
+
+
+@pytest.mark.parametrize(
+    ("name", "sending", "counting"),
+    [
+        *((name, "", "") for name in ("txt", "csv", "tsv", "csv.gz", "json", "jsonl", "parquet")),
+        *((name, "--vectors", "--numbers") for name in ("csv", "json", "jsonl", "parquet")),
+        ("npy", "--vectors", ""),
+    ],
+)
+def test_the_host_reads_back_every_kind_of_file(run, name, sending, counting):
+    run(f"{SEND} -o sent.{name} {sending}")
+    command = f"estimate book --received sent.{name} --epsilon 40 {counting}"
+    shares = json.loads(run(f"{command} --json").out)["shares"]
+    assert [row["value"] for row in shares] == pytest.approx([0.2, 0.4, 0.2, 0.2])
+    assert run(command).out.splitlines()[-4].split()[::7] == ["40.00%", "fee"]
+
+
+def test_texts_stay_text_in_csv_and_vectors_are_the_codewords(run):
+    run(f"{SEND} -o sent.csv")
+    with open("sent.csv", newline="", encoding="utf-8") as file:
+        texts = [row["text"] for row in csv.DictReader(file)]
+    assert texts == ["'=card(1)", PUBLIC["fee"], PUBLIC["fee"], PUBLIC["rate"], "text"]
+    vectors = list(map(json.loads, run(f"{SEND} --vectors").out.splitlines()))
+    assert (vectors == refimpl.load("book").codewords_[[0, 1, 1, 2, 3]]).all()
+
+
+def test_another_embedder_must_be_named_by_the_client(run):
+    run("codebook --text public.csv --epsilon 30 -o book --embedder theirs")
+    assert "pass it yourself with --embedder" in run(SEND, status=1).err
+    assert len(run(f"{SEND} --embedder theirs").out.splitlines()) == 5
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"{SEND} -o mine.txt", "one of the inputs"),
+        (f"{SEND} -o sent.npy", "a .npy file for --vectors"),
+        (f"{SEND} -o sent.csv --json", "name a .json file"),
+        ("send book --text mine.txt --epsilon inf", "--epsilon must be positive and finite"),
+        ("send public.csv --text mine.txt --epsilon 1", "not a safetensors file"),
+        ("codebook --text public.csv --epsilon 1 -o public.csv", "one of the inputs"),
+        ("estimate book --received mine.txt --epsilon 1", "item 0 is not a codeword"),
+        ("estimate book --received mine.txt --epsilon 1 --numbers", "not a codeword's number"),
+    ],
+)
+def test_bad_input_is_named_and_nothing_is_written(run, line, message):
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    result = run(line, status=1)
+    assert (message in result.err, result.out) == (True, "")
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
