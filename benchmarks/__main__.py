@@ -39,6 +39,8 @@ SECTIONS = {
     "denoise-causal": "denoising.causal",
     "audit-sentence": "encoder.audit_sentence",
     "audit-causal": "encoder.audit_causal",
+    "codebook": "codebook.accuracy",
+    "codebook-time": "codebook.speed",
     "oracle": "oracle.verdicts",
     "oracle-time": "oracle.check_time",
     "published": "published.table.known",
