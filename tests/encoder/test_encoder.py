@@ -11,7 +11,7 @@ from scipy.stats import multivariate_normal
 
 import refimpl
 from refimpl import container
-from refimpl.encoder import attacks
+from refimpl.encoder import attacks, posterior
 from tests import SAMPLES
 
 
@@ -178,15 +178,16 @@ def test_the_attackers_follow_their_definitions(library):
     table, noisy = 2 * rng.normal(size=(9, 3)), rng.normal(size=(50, 3))
     clipped, prior = refimpl.clip_rows(table, 2.0), rng.dirichlet(np.ones(9))
     weights = prior * np.column_stack([multivariate_normal(e, 0.8**2).pdf(noisy) for e in clipped])
-    found = attacks.posterior(*map(library.array, (noisy, clipped, table, prior)), 0.8)
-    np.testing.assert_array_equal(library.host(found.best_guess), weights.argmax(1))
-    mean = weights @ table / weights.sum(1, keepdims=True)
-    np.testing.assert_allclose(library.host(found.mean), mean, atol=1e-4)
+    mixture = posterior.Mixture.of(library.array(table), prior, 0.8, 2.0)
+    (logits,) = posterior.log_weights(library.array(noisy), mixture)
+    np.testing.assert_array_equal(library.host(logits).argmax(1), weights.argmax(1))
+    mean = library.host(posterior.weighted_mean(logits, mixture.table))
+    np.testing.assert_allclose(mean, weights @ table / weights.sum(1, keepdims=True), atol=1e-4)
     nearest = attacks.nearest_neighbour(library.array(noisy), library.array(table))
     distances = np.linalg.norm(noisy[:, None] - table, axis=2)
     np.testing.assert_array_equal(library.host(nearest), distances.argmin(1))
 
 
 def test_unseen_tokens_share_the_mass_of_those_seen_once():
-    prior = attacks.token_prior(np.array([6, 1, 1, *[0] * 8]))
+    prior = posterior.token_prior(np.array([6, 1, 1, *[0] * 8]))
     np.testing.assert_allclose(prior, [0.6, 0.1, 0.1, *[0.025] * 8])
