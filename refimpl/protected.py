@@ -14,7 +14,7 @@ _CHECKPOINT = "belongs to the checkpoint of a private fit"
 _LOCK = "is named like the lock of a store or a checkpoint"
 _BUDGET = "is a privacy budget, the only record of what has been spent"
 _JOURNAL = "is named like the journal of a privacy budget"
-_KEY = "holds a private key"
+_KEY = "holds a key"
 _CHECKPOINT_NAMES = re.compile(r"progress\.json|[0-9]{6}\.safetensors")
 
 
@@ -57,7 +57,7 @@ def _holds_key(path: Path) -> bool:
     if not path.is_file():
         return False
     with open(path, "rb") as file:
-        return bool(re.search(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----", file.read(64)))
+        return bool(re.search(rb"-----BEGIN [A-Z ]* KEY-----", file.read(64)))
 
 
 def _role_on_disk(path: Path) -> str | None:

@@ -6,11 +6,13 @@ from dataclasses import replace
 
 from refimpl import RemovableClassifier
 from refimpl.cli import editing, options, output, placement, sources
+from refimpl.data.inputs import class_indices
 from refimpl.io.data import UNNAMED
 from refimpl.io.embedder import DEFAULT_EMBEDDER
 from refimpl.io.source import Source, request_for
 from refimpl.linear.head import file_columns
-from refimpl.removal.estimator import holds_rows, note_ignored_index
+from refimpl.removal.additions import copies
+from refimpl.removal.estimator import note_ignored_index, state_of
 from refimpl.removal.ids import Id, as_stored, each_id
 from refimpl.removal.ledger import forgotten
 
@@ -28,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="let in this forgotten id, whose person has come back; repeat for more",
     )
     parser.add_argument(
-        "--again", action="store_true", help="add the rows even if the store holds them all"
+        "--again", action="store_true", help="add the rows even if the store holds them already"
     )
     options.add_sign(parser)
     options.add_seed(parser)
@@ -45,30 +47,26 @@ def run(args: argparse.Namespace) -> None:
         x, y, given = source.whole(model.classes_)
         known = {*model.ids_, *forgotten(model.ledger_)}
         ids = None if given is None else _as_stored(args, each_id(given), known)
-        if not args.again and holds_rows(model, x, y, ids):
+        labels = class_indices(y, model.classes_)
+        rows, numbered = state_of(model).rows, state_of(model).numbered
+        if not args.again and (count := copies(rows, x, labels, None if numbered else ids)):
             raise ValueError(
-                f"{args.store} already holds the rows of {args.data}, so nothing was changed; if "
-                "they really came twice, pass --again"
+                f"{args.store} already holds {count} of the {len(x)} rows of {args.data}, so "
+                "nothing was changed; leave them out, with any that were erased, or if they really "
+                "came twice, pass --again"
             )
-        if ids is None:
-            first = max(map(int, known)) + 1
-            ids = list(range(first, first + len(x)))
         model.add(x, y, ids, returning=as_stored(args.returning, known))
         if source.index_ignored:
             note_ignored_index(model)
     if given is None:
-        output.note(f"the new rows have the ids {ids[0]} to {ids[-1]}")
+        output.note(f"the new rows have the ids {model.ids_[-len(x)]} to {model.ids_[-1]}")
 
 
 def _open(args: argparse.Namespace, model: RemovableClassifier) -> Source:
     columns = file_columns(model)
-    if args.id is None and not columns:
+    group = columns.get("id") if args.id is None else args.id
+    if group is None and not state_of(model).numbered:
         raise ValueError(f"{args.store} was made in Python, so name the column of ids with --id")
-    if args.id is not None and columns and "id" not in columns:
-        raise ValueError(
-            f"the ids of {args.store} are row numbers, which the values of {args.id!r} would be "
-            "taken for; leave out --id"
-        )
     embedder = args.embedder or columns.get("embedder", DEFAULT_EMBEDDER)
     if embedder != columns.get("embedder", embedder):
         warnings.warn(
@@ -78,7 +76,6 @@ def _open(args: argparse.Namespace, model: RemovableClassifier) -> Source:
         )
     # The reader matches the names itself.
     warnings.filterwarnings("ignore", "X does not have valid feature names")
-    group = columns.get("id") if args.id is None else args.id
     request = request_for(model, sources.request(args, args.label or UNNAMED, group=group))
     return sources.open_data(args, replace(request, for_fit=True), embedder, for_store=True)
 

@@ -56,8 +56,6 @@ def run(args: argparse.Namespace) -> None:
         editing.show(args, certificate)
     if not (request or earlier):
         output.note(f"{args.store} holds none of the ids; nothing was changed")
-        if args.json:
-            output.show(args, {"ids": [], "skipped": asked})
 
 
 def _held(ids: list[Id], model: RemovableClassifier) -> list[Id]:

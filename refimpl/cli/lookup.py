@@ -35,20 +35,23 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"{args.store} has never held the id {name!r}{hint}")
     for other in alike:
         output.note(f"{other!a} looks alike, but is another id; look it up too")
+    # The last erasure stays on record if the person comes back.
+    last = max((n for n, entry in enumerate(entries) if name in entry.ids), default=None)
     if args.output:
-        if name not in erased:
+        if last is None:
             raise ValueError(f"the id {name!r} is kept, so it has no certificate of erasure")
         output.check_writable(args.output, args.store)
-        container.write_atomically(
-            args.output, ledger.to_lines((entries[erased[name]].only(name),))
-        )
+        container.write_atomically(args.output, ledger.to_lines((entries[last].only(name),)))
 
     models, delta = ledger.private_models(entries[: erased.get(name)]), entries[0].delta
     facts = {
         "id": name,
         "rows": ids.count(name),
-        "forgotten_by": erased.get(name),
-        "forgotten_at": entries[erased[name]].time if name in erased else None,
+        "forgotten_by": last,
+        "forgotten_at": None if last is None else entries[last].time,
+        "came_back_with": None
+        if last is None
+        else min(ledger.returns(entries, name, last), default=None),
         "private_epsilon": epsilon_together(models, delta),
         "delta": delta,
     }

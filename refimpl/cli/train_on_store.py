@@ -54,8 +54,6 @@ def _configure(
     if weights := class_weights.weight_pairs(args.class_weight or [], names):
         by_class = class_weights.weights_by_class(weights, estimator.classes, model.classes_)
         estimator.class_weight = by_class
-    if (columns := file_columns(model)) and "id" not in columns:
-        estimator.unit = "row"  # the ids are row numbers, which say nothing of people
 
 
 def _examples(

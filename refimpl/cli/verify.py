@@ -47,6 +47,8 @@ def run(args: argparse.Namespace) -> None:
                 model.verify_certificate(certificate, args.public_key)
         if has_rows and not set(map(_seal, found)) <= set(map(_seal, model.ledger_)):
             raise VerificationError(f"{path} is not in the ledger of {args.store}")
+    for certificate in certificates if has_rows else ():
+        _note_returns(certificate, model.ledger_)
 
     report = model.removal_report_
     signed = _signed(model, certificates, args.public_key) if args.public_key else {}
@@ -65,6 +67,13 @@ def _signed(model: RemovableClassifier, given: list[Certificate], key: Path) -> 
         "follows": [certificate.number for certificate in given],
         "forgot": [name for certificate in given for name in certificate.ids],
     }
+
+
+def _note_returns(certificate: Certificate, entries: ledger.Ledger) -> None:
+    place = [entry.sha256 for entry in entries].index(certificate.sha256)
+    for name in certificate.ids:
+        for number in ledger.returns(entries, name, after=place)[:1]:
+            output.note(f"{name!r} was forgotten, and came back with certificate {number}")
 
 
 def _seal(certificate: Certificate) -> tuple[str, str | None]:

@@ -1,4 +1,4 @@
-"""New rows: which may come in, and how they join the retained ones."""
+"""New rows: whether they are new, and how they join the retained ones."""
 
 from typing import Any
 
@@ -8,12 +8,11 @@ from refimpl.data.batches import Batch
 from refimpl.data.sources import checked
 from refimpl.dispatch import Array, sharding_of
 from refimpl.removal.certificate import Guarantee, Id
-from refimpl.removal.id_warnings import listed
-from refimpl.removal.ledger import Ledger, forgotten
-from refimpl.removal.retained import Retained, spelling
+from refimpl.removal.retained import Retained
 from refimpl.removal.settings import check_scale
 
 _FOR_COMPANY = 128
+_RUN = 3
 
 
 def checked_rows(X: Any, y: Any) -> tuple[Array, Array]:
@@ -26,35 +25,6 @@ def checked_rows(X: Any, y: Any) -> tuple[Array, Array]:
     if labels.ndim != 1:
         raise ValueError(f"y should be a 1d array, with a value a row, not {labels.shape}")
     return x, labels
-
-
-def returned(
-    ids: list[Id], returning: tuple[Id, ...], rows: Retained, ledger: Ledger
-) -> tuple[Id, ...]:
-    """The forgotten ids among the new ones. They and their look-alikes must be `returning`."""
-    held, erased = set(rows.live_ids()), forgotten(ledger)
-    if isinstance(ids[0], str) != isinstance(example := next(iter(held)), str):
-        kind = "strings" if isinstance(example, str) else "integers"
-        raise ValueError(f"this model's ids are {kind}, so {ids[0]!r} cannot be one")
-    spelled = {spelling(name): name for name in erased}
-    back = [name for name in dict.fromkeys(ids) if name not in held and spelling(name) in spelled]
-    allowed = set(returning)
-    if refused := [name for name in back if name not in allowed]:
-        first = refused[0]
-        meant = first if first in erased else spelled[spelling(first)]
-        which = "" if meant == first else f" looks like {meant!a}, which"
-        others = f" (the same goes for {listed(refused[1:])})" if refused[1:] else ""
-        raise ValueError(
-            f"the id {first!a}{which} was forgotten, by certificate {erased[meant]}{others}; leave "
-            "its rows out or, if that person has come back, name the id with --returning or "
-            "returning=; nothing was changed"
-        )
-    if idle := allowed - set(back):
-        raise ValueError(
-            f"{listed(name for name in returning if name in idle)} cannot be returning: that takes "
-            "an id that is forgotten, and has rows here; nothing was changed"
-        )
-    return tuple(name for name in back if name in erased)
 
 
 def grown(rows: Retained, x: Array, labels: Array, ids: list[Id], guarantee: Guarantee) -> Retained:
@@ -73,15 +43,26 @@ def grown(rows: Retained, x: Array, labels: Array, ids: list[Id], guarantee: Gua
     return Retained.of(x, labels, old.live_ids() + ids)
 
 
-def already_held(rows: Retained, x: Array, labels: Array, ids: list[Id] | None) -> bool:
-    """Whether the model has these very rows, together and in this order."""
+def copies(rows: Retained, x: Array, labels: Array = None, ids: list[Id] | None = None) -> int:
+    """How many of these rows are retained, or 0 if chance could explain them.
+
+    People do repeat themselves. But a file of which most rows are retained, or `_RUN` different
+    ones in a row, was added before. Labels and ids are compared if they are given.
+    """
     if (old := rows.compact()).x.shape[1] != x.shape[1]:
-        return False
+        return 0
     with np.errstate(over="ignore"):
-        x = np.asarray(x, old.x.dtype)
-    for start in np.flatnonzero((old.x == x[0]).all(axis=1)):
-        run = slice(start, start + len(x))
-        is_same = np.array_equal(old.labels[run], labels) and np.array_equal(old.x[run], x)
-        if is_same and ids in (None, old.ids[run]):
-            return True
-    return False
+        new = _keys(np.asarray(x, old.x.dtype), labels, ids)
+    held = _keys(old.x, None if labels is None else old.labels, None if ids is None else old.ids)
+    count = int(np.isin(new, held).sum())
+    return count if 2 * count > len(new) or (count and _runs(new) & _runs(held)) else 0
+
+
+def _keys(x: Array, *columns: Any) -> list[int]:
+    given = [column for column in columns if column is not None]
+    return [hash((row.tobytes(), *rest)) for row, *rest in zip(x, *given, strict=True)]
+
+
+def _runs(keys: list[int]) -> set[tuple[int, ...]]:
+    runs = zip(*(keys[start:] for start in range(_RUN)), strict=False)
+    return {run for run in runs if len(set(run)) == _RUN}

@@ -163,11 +163,11 @@ class Certificate(Guarantee):
     def from_json(cls, text: str | bytes) -> Self:
         """Read `to_json`'s text. A changed field raises, unless a forger sealed it anew."""
         try:
-            values = json.loads(text, object_pairs_hook=_each_key_once)
+            values = json.loads(text, object_pairs_hook=_as_written)
             version = values["format_version"]
             if readable := version in range(1, CERTIFICATE_VERSION + 1):
                 certificate = cls(**values | _tuples_in(values))
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
             raise VerificationError(f"not a certificate, or a damaged one ({error!r})") from error
         if not readable:
             raise VerificationError(
@@ -179,6 +179,7 @@ class Certificate(Guarantee):
 
 
 _OPTIONAL = {field.name for field in fields(Certificate) if field.default in (None, ())}
+_FLOAT_FIELDS = ("epsilon", "l2_reg", "radius", "sigma", "private_epsilon", "mu")
 _ID_FIELDS = ("ids", "returned_ids", "id_salts", "hidden_ids")
 
 
@@ -213,7 +214,10 @@ def fields_of(certificate: Certificate) -> dict[str, Any]:
 
 def class_weight_in(values: dict[str, Any]) -> ClassWeight:
     """From JSON, which has no tuples."""
-    return tuple((label, weight) for label, weight in values.get("class_weight", ()))
+    return tuple(
+        (label, float(weight) if type(weight) is int else weight)
+        for label, weight in values.get("class_weight", ())
+    )
 
 
 def own_hash(certificate: Certificate) -> str:
@@ -260,8 +264,8 @@ def _tuples_in(values: dict[str, Any]) -> dict[str, Any]:
     return {**tuples, "private_models": models, "class_weight": class_weight_in(values)}
 
 
-def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Of a repeated field a person would read the first value, and we the last."""
-    if len(values := dict(pairs)) < len(pairs):
+def _as_written(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(dict(pairs)) < len(pairs):  # a person would read the first value, and we the last
         raise ValueError("a field is repeated")
-    return values
+    # JavaScript writes 1.0 as 1.
+    return {n: float(v) if n in _FLOAT_FIELDS and type(v) is int else v for n, v in pairs}

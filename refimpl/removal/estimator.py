@@ -24,6 +24,7 @@ from refimpl.linear.record import fill_head, head_contents
 from refimpl.mechanisms.keys import NoiseKey, key_on_stream, require_eager
 from refimpl.removal import (
     additions,
+    admission,
     audit,
     id_warnings,
     ledger,
@@ -191,7 +192,7 @@ class RemovableClassifier(LinearClassifier):
             objective, w = objective_on(backend, x, rows, start, guarantee, c)
             solver = publication.mechanism_of(guarantee).solve(objective, w, key).prepared()
             report = RemovalReport(guarantee, self.classes is not None, "", b"", pairs)
-            state = RemovalState(rows, b"", (), 0.0, index_ignored)
+            state = RemovalState(rows, b"", (), 0.0, index_ignored, numbered=ids is None)
             attributes = published(solver, key, request, report, state, classes, like=x)
             self._adopt(classes, layout)
             self.__dict__.update(attributes, _earlier=earlier)
@@ -201,7 +202,7 @@ class RemovableClassifier(LinearClassifier):
         self,
         X: Any,
         y: Any,
-        ids: Any,
+        ids: Any = None,
         *,
         returning: Any = (),
         signing_key: SigningKey | None = None,
@@ -213,7 +214,8 @@ class RemovableClassifier(LinearClassifier):
         Parameters
         ----------
         X, y, ids
-            As in `fit`. The labels must be among `classes_`. An id may have rows already.
+            As in `fit`. The labels must be among `classes_`. An id may have rows already. If the
+            fit had no ids, then by default the row numbers go on.
         returning
             The forgotten ids whose people have come back. Any other forgotten id is refused.
 
@@ -224,19 +226,21 @@ class RemovableClassifier(LinearClassifier):
         >>> model.add([[1, 1]], [1], ids=["cy"]).number, model.ids_
         (1, ['ann', 'bo', 'cy'])
         """
-        if ids is None:
-            raise ValueError("add needs an id for each row, by which to forget it")
         with self._lock:
             state = self._require_rows()
             request = self._request("add", state.ledger, signing_key)
             x, labels = additions.checked_rows(X, y)
             self._check_layout(X, x)
-            indices, names = inputs.class_indices(labels, self.classes_), row_ids(ids, x)
-            back = additions.returned(names, request_ids(returning), state.rows, state.ledger)
+            indices = inputs.class_indices(labels, self.classes_)
+            if ids is None:
+                if not state.numbered:
+                    raise ValueError("add needs an id for each row, by which to forget it")
+                ids = admission.next_numbers(len(indices), state.rows, state.ledger)
+            admission.check_kind(names := row_ids(ids, x), state.rows, state.numbered)
+            back = admission.returned(names, request_ids(returning), state.rows, state.ledger)
             id_warnings.check_index(X, y, ids)
             guarantee = self.removal_report_.guarantee
             rows = additions.grown(state.rows, to_host(x), indices, names, guarantee)
-            id_warnings.warn_of_look_alikes(rows, state.rows)
             self._update(replace(request, returned_ids=back), rows)
             return self.certificate_
 
@@ -286,8 +290,8 @@ class RemovableClassifier(LinearClassifier):
         Parameters
         ----------
         estimator
-            A `PrivateClassifier`, of which a fitted clone is returned. The ids are its groups, and
-            it takes this model's `classes` if it has none.
+            A `PrivateClassifier`, of which a fitted clone is returned. The ids are its groups,
+            unless they are row numbers. It takes this model's `classes` if it has none.
         public
             As in `PrivateClassifier.fit`.
 
@@ -304,8 +308,8 @@ class RemovableClassifier(LinearClassifier):
             state, report = self._require_rows(), self.removal_report_
             request = self._request("publish", state.ledger, signing_key)
             self.check_records()  # the new certificate repeats the last one's hashes
-            private = private_training.prepared(estimator, self, state.ledger)
-            private_training.fit(private, self, state.rows, public)
+            private = private_training.prepared(estimator, self, state)
+            private_training.fit(private, self, state, public)
             entry = private_training.record_of(private, len(state.ledger), request.time)
             self.__dict__.update(with_private_model(entry, request, report, state))
             return private
@@ -517,10 +521,9 @@ def fill_removable(model: RemovableClassifier, contents: container.Contents) -> 
         model.removal_report_, model._state = report, record.read_state(contents, report)
 
 
-def holds_rows(model: RemovableClassifier, x: Array, y: Array, ids: list[Id] | None) -> bool:
-    """Whether these very rows were added before, as by a command that was killed after its work."""
-    labels = inputs.class_indices(y, model.classes_)
-    return additions.already_held(model._require_rows().rows, x, labels, ids)
+def state_of(model: RemovableClassifier) -> RemovalState:
+    """For the command line, which looks at the rows before it adds any."""
+    return model._require_rows()
 
 
 def note_ignored_index(model: RemovableClassifier) -> None:

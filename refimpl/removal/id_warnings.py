@@ -12,6 +12,11 @@ from refimpl.removal.ids import InvalidId, each_id
 from refimpl.removal.ledger import Ledger, forgotten
 from refimpl.removal.retained import Retained, spelling
 
+_LOOK_ALIKE = (
+    "look alike, but each is an id of its own, and forgetting one keeps the rest; if they are one "
+    "person, normalise their letter case, Unicode form and spaces"
+)
+
 
 def check_index(X: Any, y: Any, ids: Any) -> bool:
     """Returns whether the ids are row numbers though `X` or `y` has another index."""
@@ -48,20 +53,14 @@ def warn_of_row_numbers() -> None:
     )
 
 
-def warn_of_look_alikes(rows: Retained, before: Retained | None = None) -> None:
-    """After an addition, only of those that it brought."""
-    if not rows.ambiguous:
-        return
-    known = set(before.live_ids() if before else ())
-    new = (name for name in rows.live_ids() if name not in known)
-    if (
-        first := next((name for name in new if spelling(name) in rows.ambiguous), None)
-    ) is not None:
-        _warn(
-            f"the ids {listed(rows.spelled_like([first]))} look alike, but each is an id of its "
-            "own, and forgetting one keeps the rest; if they are one person, normalise their "
-            "letter case, Unicode form and spaces"
-        )
+def warn_of_look_alikes(rows: Retained) -> None:
+    if rows.ambiguous:
+        first = next(name for name in rows.live_ids() if spelling(name) in rows.ambiguous)
+        _warn(f"the ids {listed(rows.spelled_like([first]))} {_LOOK_ALIKE}")
+
+
+def warn_of_second_spelling(first: Id, second: Id) -> None:
+    warnings.warn(f"the ids {listed([first, second])} {_LOOK_ALIKE}", stacklevel=4)
 
 
 def warn_of_survivors(request: tuple[Id, ...], rows: Retained) -> None:

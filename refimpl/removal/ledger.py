@@ -110,6 +110,11 @@ def forgotten(ledger: Ledger) -> dict[Id, int]:
     return numbers
 
 
+def returns(ledger: Ledger, name: Id, after: int) -> list[int]:
+    """The numbers of the certificates that let this id back in, after that one."""
+    return [n for n in range(after + 1, len(ledger)) if name in ledger[n].returned_ids]
+
+
 def private_models(ledger: Ledger) -> tuple[PrivateModel, ...]:
     entered = (entry for entry in ledger if entry.action == "publish")
     return tuple(model for entry in entered for model in entry.private_models)
@@ -125,7 +130,19 @@ def certificates_of(ids: list[Id], ledger: Ledger) -> list[Certificate]:
 
 def from_text(text: str) -> Ledger:
     """One certificate in any layout, or several with one on each line."""
-    return tuple(map(Certificate.from_json, re.split(r"(?<=\})\s*\n\s*(?=\{)", text)))
+    if not text.lstrip().startswith("{"):
+        raise VerificationError(
+            "not a certificate: give what `forget --json` prints or `lookup -o` writes, with no "
+            "list around it"
+        )
+    parts, found = re.split(r"(?<=\})\s*\n\s*(?=\{)", text), []
+    for count, part in enumerate(parts, start=1):
+        try:
+            found.append(Certificate.from_json(part))
+        except VerificationError as error:
+            where = f"entry {count} of {len(parts)}: " if parts[1:] else ""
+            raise VerificationError(f"{where}{error}") from error
+    return tuple(found)
 
 
 def to_lines(ledger: Ledger) -> bytes:

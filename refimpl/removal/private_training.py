@@ -3,37 +3,52 @@
 That class lies above this folder, so it is known here by its settings alone.
 """
 
+import hashlib
+import warnings
 from typing import Any
 
 from sklearn.base import clone
 
-from refimpl.linear.head import file_columns
+from refimpl.accounting import Budget
+from refimpl.accounting.caveats import PrivacyLeakWarning
+from refimpl.data import containers
+from refimpl.dispatch import to_host
+from refimpl.linear.head import check_settings, file_columns
+from refimpl.removal.additions import copies
 from refimpl.removal.certificate import weights_hash
-from refimpl.removal.ledger import Ledger, private_models
-from refimpl.removal.private_models import PrivateModel
-from refimpl.removal.retained import Retained
+from refimpl.removal.ledger import private_models
+from refimpl.removal.private_models import PrivateModel, epsilon_together
+from refimpl.removal.state import RemovalState
 
 
-def prepared(estimator: Any, model: Any, ledger: Ledger) -> Any:
+def prepared(estimator: Any, model: Any, state: RemovalState) -> Any:
     """A clone, so that nobody holds the fitted model before the ledger does."""
     if isinstance(estimator, type) or not all(hasattr(estimator, n) for n in ("budget", "unit")):
         raise TypeError(f"the estimator must be a PrivateClassifier, not {estimator!r:.80}")
-    if estimator.budget is None and any(earlier.budgeted for earlier in private_models(ledger)):
-        raise ValueError(
-            "earlier private models of this store were paid from a budget, which would not know "
-            "of this one; name the budget, with --budget or budget="
-        )
+    check_settings(estimator)
+    _check_budget(estimator.budget, private_models(state.ledger))
     private = clone(estimator)
     if private.classes is None and model.removal_report_.classes_public:
         private.classes = model.classes_
+    if private.unit is None and state.numbered:
+        private.unit = "row"
+    if (seed := private.random_state) is not None:
+        # Two models with the same noise would cancel it, for someone who has no seed.
+        digest = hashlib.sha256(f"{seed} {len(state.ledger)}".encode()).digest()
+        private.random_state = int.from_bytes(digest[:16])
     return private
 
 
-def fit(private: Any, model: Any, retained: Retained, public: Any) -> None:
-    rows = retained.compact()
+def fit(private: Any, model: Any, state: RemovalState, public: Any) -> None:
+    rows = state.rows.compact()
     by_row = private.unit == "row"
     if by_row and len(set(rows.ids)) < len(rows.ids):
         raise ValueError("an id has several rows, so the unit 'row' would not protect it")
+    if isinstance(public, tuple | list) and copies(rows, to_host(containers.features(public[0]))):
+        raise ValueError(
+            "the public examples include the store's own rows, which the model would reveal; "
+            "give examples that need no privacy"
+        )
     private.fit(rows.x, model.classes_[rows.labels], None if by_row else rows.ids, public=public)
     if hasattr(model, "feature_names_in_"):
         private.feature_names_in_ = model.feature_names_in_
@@ -59,3 +74,19 @@ def record_of(private: Any, number: int, time: str) -> PrivateModel:
 def private_hash(private: Any) -> str:
     """It needs no salt, since the weights are private."""
     return weights_hash(private.classes_.tolist(), (private.coef_, private.intercept_))
+
+
+def _check_budget(budget: Budget | None, earlier: tuple[PrivateModel, ...]) -> None:
+    if budget is None:
+        if any(model.budgeted for model in earlier):
+            raise ValueError(
+                "earlier private models of this store were paid from a budget, which would not "
+                "know of this one; name the budget, with --budget or budget="
+            )
+    elif (together := epsilon_together(earlier, budget.delta)) > budget.spent * (1 + 1e-6):
+        warnings.warn(
+            f"this budget has not paid for all of the store's earlier private models, which have "
+            f"epsilon={together:.4g} together; its limit does not include that",
+            PrivacyLeakWarning,
+            stacklevel=4,
+        )

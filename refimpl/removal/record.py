@@ -21,6 +21,7 @@ from refimpl.removal.state import RemovalReport, RemovalState
 
 KIND = "RemovableClassifier"
 SETTINGS = ("loss", "l2_reg", "epsilon", "delta", "radius", "mechanism", "perturbation")
+_FLAGS = ("index_ignored", "numbered")
 
 
 def add_report(contents: Contents, report: RemovalReport) -> None:
@@ -56,8 +57,7 @@ def read_report(contents: Contents) -> RemovalReport:
 def add_state(contents: Contents, state: RemovalState) -> None:
     rows = state.rows.compact()
     contents.sections["dtype_eps"] = state.dtype_eps
-    if state.index_ignored:
-        contents.sections["index_ignored"] = True
+    contents.sections.update({name: True for name in _FLAGS if getattr(state, name)})
     # As tensors, since safetensors refuses to read a header of over 100 MB.
     blobs = {
         "ids": json.dumps(rows.ids).encode(),
@@ -84,8 +84,11 @@ def read_state(contents: Contents, report: RemovalReport) -> RemovalState | None
     if report.proof != proof_of(certificates):
         raise ValueError("the signed certificate and its history do not match the ledger")
     rows = Retained.of(x, labels, row_ids(json.loads(ids), x))
-    eps, index_ignored = contents.sections["dtype_eps"], "index_ignored" in contents.sections
-    return RemovalState(rows, secret, certificates, float(eps), index_ignored)
+    flags = {name: name in contents.sections for name in _FLAGS}
+    # Version 1 has no such flag, but its command line named the column of ids if there was one.
+    if (columns := contents.sections["config"]["columns"]) and "id" not in columns:
+        flags["numbered"] = True
+    return RemovalState(rows, secret, certificates, float(contents.sections["dtype_eps"]), **flags)
 
 
 def _read_proof(contents: Contents) -> Proof | None:

@@ -1,5 +1,6 @@
 """From a request that has been carried out to the model's next attributes, to be set at once."""
 
+import secrets
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -52,9 +53,18 @@ def published(
 def with_private_model(
     model: PrivateModel, request: Request, report: RemovalReport, state: RemovalState
 ) -> dict[str, Any]:
-    """The weights and the rows stay, and so do their hashes."""
-    last = state.ledger[-1]
-    certificate = replace(last, private_models=(model,), private_epsilon=None)
+    """The weights and the rows stay, but the rows' hash gets a new key.
+
+    An export shows this certificate, and the hash of the one before. If it repeated all that one's
+    secrets, that hash would confirm a guess at its ids.
+    """
+    state = replace(state, secret=secrets.token_bytes(32))
+    certificate = replace(
+        state.ledger[-1],
+        rows_sha256=state.rows.commitment(state.secret),
+        private_models=(model,),
+        private_epsilon=None,
+    )
     return _entered(certificate, request, report, state)
 
 

@@ -34,6 +34,8 @@ class RemovalState:
     """The weights were rounded to this relative precision, whatever dtype holds them now."""
     index_ignored: bool = False
     """Whether the ids are the row numbers of a frame that had another index."""
+    numbered: bool = False
+    """Whether the ids are row numbers, which say nothing of people. Version 1 does not tell."""
 
     def matches(self, weights_sha256: str) -> dict[str, bool]:
         """Check the ledger, and say which of its last certificate's hashes still agree."""

@@ -59,7 +59,7 @@ def test_a_days_file_is_read_as_the_first_was_however_it_is_saved(run):
 
 
 def test_an_erased_customer_is_refused_in_any_spelling_until_they_return(run):
-    run("forget store 7 ann")
+    Path("erasure.json").write_text(json.dumps(run("forget store 7 ann --json")))
     before = FILE.read_bytes()
     pq.write_table(pa.table({"who": [7], **{c: [0.5] for c in "abcd"}, "kind": ["x"]}), "7.parquet")
     write("ann.csv", ["Ann"], seed=1)
@@ -67,15 +67,21 @@ def test_an_erased_customer_is_refused_in_any_spelling_until_they_return(run):
         run(f"add store {name}", 1)
         assert ("was forgotten, by certificate 1" in run.err, FILE.read_bytes()) == (True, before)
     assert run("add store 7.parquet --returning 7 --json")["returned_ids"] == ["7"]
+    facts = run("lookup store 7 --json")
+    assert (facts["rows"], facts["forgotten_by"], facts["came_back_with"]) == (1, 1, 2)
+    run("verify store --certificate erasure.json")
+    assert run.err == "refimpl: '7' was forgotten, and came back with certificate 2\n"
 
 
 def test_a_file_is_not_added_twice_by_accident(run):
     write("day.csv", ["bo", "cy"], seed=1)
     run("add store day.csv")
-    for name in ("day.csv", "data.csv"):
+    write("grown.csv", ["bo", "cy", "di", *map(str, range(40, 50))], seed=1)
+    write("next.csv", ["bo", "cy", "di"], seed=1)
+    run("add store next.csv --again")
+    for name, count in (("day.csv", 2), ("data.csv", 61), ("grown.csv", 3)):
         run(f"add store {name}", 1)
-        assert "already holds the rows" in run.err
-    run("add store day.csv --again")
+        assert f"already holds {count} of" in run.err
     assert refimpl.load("store").ids_.count("bo") == 2
 
 
@@ -84,7 +90,9 @@ def test_row_numbers_go_on_and_are_never_used_again(run):
     run("forget numbered 60")
     write("day.csv", ["bo", "cy"], seed=1)
     run("add numbered day.csv --id who", 1)
-    assert "are row numbers" in run.err
+    assert "ids are integers" in run.err
+    run("add numbered data.csv", 1)  # which would bring row 60 back
+    assert "already holds 60 of the 61" in run.err
     run("add numbered day.csv")
     assert "the ids 61 to 62" in run.err
     assert refimpl.load("numbered").ids_[-3:] == [59, 61, 62]
@@ -108,7 +116,7 @@ def test_skip_unknown_lists_what_it_skips(run):
     ]
     before = FILE.stat().st_ino
     assert run("forget store 1 zed --skip-unknown --json") == first
-    assert run("forget store zed --skip-unknown --json") == {"ids": [], "skipped": ["zed"]}
+    assert run("forget store zed --skip-unknown") == ""
     assert FILE.stat().st_ino == before
 
 

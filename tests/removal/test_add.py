@@ -81,6 +81,57 @@ def test_a_person_can_come_back_and_leave_again(model):
         model.add(np.eye(1, 8), [0], ["p1"])
 
 
+@pytest.mark.parametrize(
+    ("stored", "given"),
+    [
+        ("c-5", "C-5"),
+        ("2020-01-04 10:00:00", pd.Timestamp("2020-01-04 10:00")),
+        ("eccbc87e-4b5c-e2fe-2830-8fd9f2a7ba00", bytes.fromhex("eccbc87e4b5ce2fe28308fd9f2a7ba00")),
+        ("0xeccbc87e4b5ce2fe28308fd9f2a7baf3", "ECCBC87E-4B5C-E2FE-2830-8FD9F2A7BAF3"),
+    ],
+)
+def test_another_spelling_of_a_forgotten_id_is_that_person(model, stored, given):
+    model.add(np.eye(1, 8), [0], [stored])
+    with pytest.warns(UserWarning, match="look alike"):
+        copy.deepcopy(model).add(np.eye(1, 8), [0], [given])
+    model.forget(stored)
+    with pytest.raises(ValueError, match="which was forgotten"):
+        model.add(np.eye(1, 8), [0], [given])
+    for name in (stored, given):
+        back = copy.deepcopy(model).add(np.eye(1, 8), [0], [given], returning=[name])
+        assert back.returned_ids == (stored,)
+
+
+def test_row_numbers_stay_row_numbers(blobs, tmp_path):
+    RemovableClassifier("squared", classes=range(3)).fit(*blobs(60)).save(tmp_path / "model")
+    model = RemovableClassifier.load(tmp_path / "model")
+    for ids in ([7, 60], [60, 60], ["a", "b"]):
+        with pytest.raises(ValueError, match="ids are row numbers"):
+            model.add(np.eye(2, 8), [0, 1], ids)
+    model.add(np.eye(2, 8), [0, 1])
+    assert model.ids_ == list(range(62))
+    assert model.train_private(PrivateClassifier(steps=1)).privacy_report_.unit == "row"
+
+
+def test_private_models_of_one_seed_share_no_noise(model):
+    twin, estimator = copy.deepcopy(model), PrivateClassifier(steps=1, random_state=0)
+    first, second = (model.train_private(estimator).coef_ for _ in range(2))
+    np.testing.assert_array_equal(first, twin.train_private(estimator).coef_)
+    assert np.linalg.norm(first - second) > 0.1 * np.linalg.norm(first)
+
+
+def test_a_stores_own_rows_are_no_public_examples(model, blobs):
+    model.forget("p1")
+    with pytest.raises(ValueError, match="the store's own rows"):
+        model.train_private(PrivateClassifier(), public=blobs(60))
+
+
+def test_a_second_budget_warns_that_it_is_not_the_whole_cost(model):
+    model.train_private(PrivateClassifier(steps=1, budget=Budget(1, 1e-5)))
+    with pytest.warns(PrivacyLeakWarning, match="has not paid for all"):
+        model.train_private(PrivateClassifier(steps=1, budget=Budget(1, 1e-5)))
+
+
 def test_a_new_look_alike_warns_once(model):
     with pytest.warns(UserWarning, match="'p3', 'P3' look alike"):
         model.add(np.eye(1, 8), [0], ["P3"])
@@ -132,7 +183,8 @@ def test_a_private_model_is_that_of_the_retained_rows_by_person(model, blobs):
     weights, estimator = model.coef_, PrivateClassifier(2.0, random_state=0)
     private = model.train_private(estimator)
     assert not hasattr(estimator, "coef_")
-    direct = estimator.set_params(classes=range(3)).fit(x[2:], y[2:], groups=IDS[2:])
+    estimator.set_params(classes=range(3), random_state=private.random_state)
+    direct = estimator.fit(x[2:], y[2:], groups=IDS[2:])
     np.testing.assert_array_equal(private.coef_, direct.coef_)
     assert private.privacy_report_ == direct.privacy_report_
     assert (model.coef_ is weights, model.verify()) == (True, True)

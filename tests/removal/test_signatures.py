@@ -1,6 +1,7 @@
 import copy
 import json
 import pickle
+import re
 import shutil
 from dataclasses import fields, replace
 
@@ -145,6 +146,25 @@ def test_no_other_id_can_be_read_or_confirmed(model, tmp_path):
         ledger.check_chain((model.ledger_[0], own))
 
 
+def test_an_export_confirms_no_guess_at_an_unsigned_erasure(model, blobs):
+    model = RemovableClassifier("squared", classes=range(3)).fit(*blobs(60))
+    erasure = model.forget(17)
+    model.train_private(PrivateClassifier(steps=1), signing_key="key")
+    proof = exported(model).removal_report_.proof
+    assert proof.history[-1] == own_hash(erasure)
+    assert proof.history[-1] != own_hash(
+        replace(erasure, rows_sha256=proof.certificate.rows_sha256)
+    )
+    assert model.verify()
+
+
+def test_a_certificate_survives_a_trip_through_javascript(model):
+    certificate = model.forget("person-1")
+    whole = re.sub(r"\.0\b", "", certificate.to_json())
+    assert whole != certificate.to_json()
+    assert Certificate.from_json(whole).to_json() == certificate.to_json()
+
+
 def test_a_signed_store_takes_no_other_entry(model, blobs):
     model.save("store")
     loaded = RemovableClassifier.load("store")
@@ -176,8 +196,9 @@ def test_no_file_or_pickle_holds_the_key(model, tmp_path):
     saved = [pickle.dumps(model), *((tmp_path / name).read_bytes() for name in ("store", "export"))]
     assert not any(form in data for data in saved for form in (secret, secret.hex().encode(), pem))
     assert pickle.loads(saved[0]).signing_key is None
-    with pytest.raises(ValueError, match="holds a private key"):
-        model.export("key")
+    for name in ("key", "key.pub"):
+        with pytest.raises(ValueError, match="holds a key"):
+            model.export(name)
 
 
 def test_a_bad_key_is_refused_with_the_cause(model, tmp_path):
