@@ -1,5 +1,6 @@
 """Fixtures for both suites: every array library, and small data sets."""
 
+import gc
 import importlib
 import os
 from dataclasses import dataclass
@@ -34,6 +35,17 @@ THOROUGH = os.environ.get("HYPOTHESIS_PROFILE") == "thorough"
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "thorough(**parameters): slow, with these values if given")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported here lives to the end, so the garbage collector need never search it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):
