@@ -22,7 +22,7 @@ LARGEST_CHOSEN_SIZE = 2048
 """It bounds the time to build and to encode. A caller may ask for more."""
 _MOST_ROWS = 2**15
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.15, 2000
-_INVERSE_RIDGES = (1.0, 10.0, 100.0, 1000.0)
+_INVERSE_RIDGES = (1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0)
 _TYPICAL = 10
 
 
@@ -118,7 +118,7 @@ def _classifier(rows: Array, cells: Array) -> Array:
     spare = np.setdiff1d(np.arange(len(rows)), np.unique(cells, return_index=True)[1])
     held_out = spare[: int(len(spare) * _HELD_OUT_SHARE)]
     rest = np.setdiff1d(np.arange(len(rows)), held_out)
-    model = LogisticRegression(fit_intercept=False, max_iter=200, warm_start=True)
+    model = LogisticRegression(fit_intercept=False, max_iter=200)
     best = (math.inf, _INVERSE_RIDGES[-1])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
@@ -126,8 +126,10 @@ def _classifier(rows: Array, cells: Array) -> Array:
         for inverse_ridge in _INVERSE_RIDGES if len(held_out) else ():
             model.set_params(C=inverse_ridge).fit(rows[rest], cells[rest])
             chances = model.predict_proba(rows[held_out])[np.arange(len(held_out)), cells[held_out]]
-            best = min(best, (-np.log(chances + 1e-30).mean(), inverse_ridge))
-        weights = model.set_params(C=best[1], warm_start=False).fit(rows, cells).coef_
+            if (loss := -np.log(chances + 1e-30).mean()) > best[0]:
+                break
+            best = loss, inverse_ridge
+        weights = model.set_params(C=best[1]).fit(rows, cells).coef_
     both = np.concatenate([-weights, weights]) / 2 if len(weights) == 1 else weights
     return np.array(both, np.float32, order="C")
 
