@@ -13,8 +13,8 @@ from refimpl.data.blocks import Blocks
 from refimpl.data.rounding import round_weights
 from refimpl.data.rows import Rows
 from refimpl.dispatch import KERNELS, backend_of, load_backend
+from refimpl.removal.solvers.effort import THOROUGH, softmax_sizes
 from refimpl.removal.solvers.line_search import softmax_probabilities
-from refimpl.removal.solvers.preconditioner import choose_rank
 from refimpl.training.methods.least_squares import class_grams
 
 
@@ -46,7 +46,7 @@ def arguments(rows: Rows, blocks: Blocks) -> dict[str, tuple[object, ...]]:
     block, w = next(blocks.floats()), random_weights(rows)
     x, (_, rounded) = block.x, next(blocks.rounded(keep=False))
     first, count = next(rows.class_ranges())
-    xp, rank = rows.xp, choose_rank(w.shape[0], w.shape[1], rough=False)
+    xp, rank = rows.xp, softmax_sizes(10_000, w.shape[1], len(w), THOROUGH).coupled
     logits = w @ x.mT
     p = softmax_probabilities(logits)
     directions = rows.constant(np.random.default_rng(0).normal(size=(len(w), rank, rows.width)))
@@ -59,11 +59,12 @@ def arguments(rows: Rows, blocks: Blocks) -> dict[str, tuple[object, ...]]:
         "newton_step": (moment, wide, 0.1),
         "symmetric_inverse": (moment + xp.eye(rows.width, dtype=xp.float64),),
         "precondition": (
-            *(w, directions, rows.constant(np.eye(len(w) * rank)), directions + 1),
-            *(x.mT @ x, w, 0.1),
+            *(w, directions, rows.constant(np.eye(len(w) * rank)), w[:, :0], directions + 1),
+            *(x.mT @ x, w, w[:, :1], 0.1),
         ),
         "softmax_change": (p, logits, 0.01),
         "softmax_curvature": (p, logits),
+        "softmax_nudge": (p, logits, 0.01),
         "softmax_probabilities": (logits,),
         "class_grams": (*block, first, count),
         "clipped_gradient_sum": (rounded, *round_weights(w, 1.0), 0.05),

@@ -33,7 +33,10 @@ def arguments(rows, width, classes, seed):
     p, rates = rng.dirichlet(np.ones(classes), rows).T, rng.normal(size=(classes, rows))
     rank = min(width, 3)
     directions, leakage = rng.normal(size=(2, classes, rank, width)) / width
-    inverse = rng.normal(size=(classes * rank, classes * rank))
+    coupled = min(rank, 2 + seed % 2)
+    leading = rng.normal(size=(classes * coupled,) * 2), rng.random((classes, rank - coupled))
+    basis = np.linalg.qr(square[0])[0][:, : max(1, width - seed % 3)]
+    rest = basis, rng.random((classes, basis.shape[1])), rng.random((classes, 1))
 
     def layer(*shape):
         return Layer(rng.normal(size=shape) / shape[-1] ** 0.5, rng.normal(size=shape[0]))
@@ -72,11 +75,12 @@ def arguments(rows, width, classes, seed):
         "gram": block,
         "logistic_hessians": (*block, w[1:], 1, 0.3),
         "newton_step": (symmetric[0], w, 0.5),
-        "precondition": (w, directions, inverse, leakage, square[0], abs(w), 0.5),
+        "precondition": (w, directions, *leading, leakage, *rest, 0.5),
         "sigmoid_residuals": (rounded._replace(labels=several), *wide, w[:, 0]),
         "softmax_residuals": (rounded, *wide),
         "softmax_change": (p, rates, 0.3),
         "softmax_curvature": (p, rates),
+        "softmax_nudge": (p, rates, 0.003),
         "softmax_probabilities": (30 * rates,),
         "solve_ridge": (symmetric, w, 0.5),
         "square_sums": (directions, 1 + seed % 2),
@@ -186,18 +190,21 @@ def logistic_hessians(x, labels, weights, w, first, alpha):
     return np.einsum("n,nk,ni,nj->kij", weights, importance * slopes, x, x)
 
 
-def preconditioned(gradient, directions, inverse, leakage, basis, inverse_diagonal, l2_reg):
+def preconditioned(gradient, directions, inverse, uncoupled, leakage, basis, within, beyond, l2):
     """With whole matrices: P (Uᵀ H U + Eᵀ D E) P + (I − P)/λ, where P centres the classes."""
     classes, width = gradient.shape
     eye = np.eye(gradient.size)
     centre = np.kron(np.eye(classes) - 1 / classes, np.eye(width))
     leading = linalg.block_diag(*directions)
     eliminate = eye - linalg.block_diag(*leakage).T @ leading
-    rest = linalg.block_diag(*(basis @ np.diag(row) @ basis.T for row in inverse_diagonal))
-    matrix = leading.T @ inverse @ leading + eliminate.T @ rest @ eliminate
-    return ((centre @ matrix @ centre + (eye - centre) / l2_reg) @ gradient.ravel()).reshape(
-        -1, width
-    )
+    outside = np.eye(width) - basis @ basis.T
+    pairs = zip(within, beyond, strict=True)
+    rest = linalg.block_diag(*(basis @ np.diag(a) @ basis.T + b * outside for a, b in pairs))
+    coupled = directions.shape[1] - uncoupled.shape[1]
+    first, later = (linalg.block_diag(*part) for part in np.split(directions, [coupled], axis=1))
+    matrix = first.T @ inverse @ first + later.T @ np.diag(uncoupled.ravel()) @ later
+    matrix += eliminate.T @ rest @ eliminate
+    return ((centre @ matrix @ centre + (eye - centre) / l2) @ gradient.ravel()).reshape(-1, width)
 
 
 def ridge_solutions(matrices, vectors, ridge):
@@ -250,6 +257,7 @@ DEFINITIONS = {
     "settled": lambda x: x,
     "square_sums": lambda x, axes: length(x.reshape(*x.shape[:axes], -1))[..., 0] ** 2,
     "softmax_change": lambda p, rates, step: special.softmax(np.log(p) + step * rates, 0) - p,
+    "softmax_nudge": lambda p, rates, step: special.softmax(np.log(p) + step * rates, 0) - p,
     "softmax_curvature": lambda p, rates: sum(
         r @ (np.diag(q) - np.outer(q, q)) @ r for q, r in zip(p.T, rates.T, strict=True)
     ),

@@ -45,6 +45,7 @@ for _name in (
     "precondition",
     "softmax_change",
     "softmax_curvature",
+    "softmax_nudge",
     "softmax_probabilities",
     "unit_rows",
 ):

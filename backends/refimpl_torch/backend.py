@@ -8,7 +8,7 @@ from torch._C import _functorch
 
 from refimpl.dispatch import Backend
 from refimpl_torch.kernels import KERNELS
-from refimpl_torch.precision import full_precision
+from refimpl_torch.precision import coarse_dtype, full_precision
 from refimpl_torch.process_group import process_group
 from refimpl_torch.transforms import draw_traced, refuse_second_draw, tracing
 
@@ -48,6 +48,7 @@ BACKEND = Backend(
     draw_traced=draw_traced,
     refuse_second_draw=refuse_second_draw,
     on_accelerator=lambda x: x.device.type != "cpu",
+    coarse_dtype=coarse_dtype,
     free_memory=_free_memory,
     any_shape=True,
     find_device=usable_device,

@@ -110,6 +110,20 @@ def full_precision() -> Iterator[None]:
         yield
 
 
+def coarse_dtype(x: torch.Tensor) -> torch.dtype | None:
+    """bfloat16 where the device has instructions for it. Elsewhere torch emulates it, slowly."""
+    if x.device.type == "cuda":
+        native = torch.cuda.get_device_capability(x.device) >= (8, 0)
+    else:  # the function is private, and torch reaches the instructions through oneDNN
+        native = (
+            x.device.type == "cpu"
+            and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+            and torch.backends.mkldnn.is_available()
+            and torch.backends.mkldnn.enabled
+        )
+    return torch.bfloat16 if native else None
+
+
 def allowing_cudnn_flags(forward: Callable[[], T]) -> T:
     """Run a caller's model inside `full_precision`, again if it trips on the older cuDNN switch.
 

@@ -5,15 +5,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from array_api_compat import array_namespace
+from array_api_compat import array_namespace, is_jax_array
 
 from refimpl.dispatch import Array, constant
 from refimpl.removal.objective import weighted
+from refimpl.removal.solvers.effort import iteration_cost
 
 _ENTRIES_CPU = 2**20
 _ENTRIES_ACCELERATOR = 2**26
 _MIN_ROWS = 512
 _FEW_LOGITS = 2**18
+_NARROW = 1537  # up to here a factorisation takes a fraction of a second
+_MOMENT_ITERATIONS = 4
 _LOGIT_COST = 4  # a logit, with what is computed from it, counts as this many entries of a row
 
 
@@ -28,7 +31,9 @@ class Block(NamedTuple):
         return Block(array_namespace(self.x).astype(self.x, dtype, copy=False), self.labels)
 
     def logits(self, w: Array) -> Array:
-        return array_namespace(w).tensordot(w, self.x, axes=((1,), (1,)))  # JAX would copy xᵀ
+        if is_jax_array(w):  # it would copy xᵀ
+            return array_namespace(w).tensordot(w, self.x, axes=((1,), (1,)))
+        return w @ self.x.mT
 
     def pull_back(self, residuals: Array) -> Array:
         return residuals @ self.x
@@ -40,6 +45,33 @@ class Block(NamedTuple):
         return Block(weighted(self.x.mT, self.labels, class_weights, power=0.5).mT, self.labels)
 
 
+class CoarseBlock(NamedTuple):
+    """A `Block` whose products round their operands to the dtype of its rows. Never measure one."""
+
+    block: Block
+
+    @property
+    def labels(self) -> Array:
+        return self.block.labels
+
+    def cast(self, dtype: Any) -> "CoarseBlock":
+        return self
+
+    def logits(self, w: Array) -> Array:
+        xp = array_namespace(w)
+        return xp.astype(self.block.logits(xp.astype(w, self.block.x.dtype)), w.dtype)
+
+    def pull_back(self, residuals: Array) -> Array:
+        xp = array_namespace(residuals)
+        rounded = xp.astype(residuals, self.block.x.dtype)
+        return xp.astype(self.block.pull_back(rounded), residuals.dtype)
+
+
+def keeps_moments(rows: int, width: int, classes: int) -> bool:
+    """Whether, under squared loss, width × width sums are cheaper than conjugate gradients."""
+    return width <= _NARROW or width**3 <= iteration_cost(rows, width, classes) * _MOMENT_ITERATIONS
+
+
 def keeps_logits(rows: int, width: int, classes: int) -> bool:
     """Whether to hold every row's logits, which saves over half of an iteration's products."""
     return rows * classes <= _FEW_LOGITS or _LOGIT_COST * classes <= width
@@ -47,7 +79,8 @@ def keeps_logits(rows: int, width: int, classes: int) -> bool:
 
 def block_rows(shape: tuple[int, ...], loss: str, accelerated: bool, classes: int = 1) -> int:
     rows, width = shape
-    if loss == "squared":  # a removal sums one block's rows again, and then every block's sums
+    if loss == "squared" and keeps_moments(rows, width + 1, classes):
+        # A removal sums one block's rows again, and then every block's sums.
         most = max(2 * width, math.sqrt(100 * rows))
     else:  # a block's float64 copy should stay in a CPU's cache
         entries = _ENTRIES_ACCELERATOR if accelerated else _ENTRIES_CPU

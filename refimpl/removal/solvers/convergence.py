@@ -36,10 +36,16 @@ class ConvergenceError(RuntimeError):
         )
 
 
-def minimise(objective: Objective, start: Point, radius: float, plan: Plan, dtype: Any) -> Point:
-    """A measured point within `radius` of the optimum. The gradient at `start` may be a guess."""
+def minimise(
+    objective: Objective, start: Point, radius: float, plan: Plan, dtype: Any, coarse: Any = None
+) -> Point:
+    """A measured point within `radius` of the optimum. The gradient at `start` may be a guess.
+
+    The iterations are in `dtype`. In float32 they take the shortcuts of `descend`, with products in
+    the `coarse` dtype. If the measurement shows them misled, the shortcuts go, and then float32.
+    """
     xp = array_namespace(start.w)
-    point, stalls = start, 0
+    point, stalls, shortcuts = start, 0, dtype != xp.float64
     for number in range(_ROUNDS):
         before = norm(point.gradient)
         tolerance = 0.98 * radius * objective.l2_reg
@@ -47,14 +53,25 @@ def minimise(objective: Objective, start: Point, radius: float, plan: Plan, dtyp
             tolerance = max(tolerance, _FLOAT32_REDUCTION * before)
         precondition, iterations = plan(point, dtype, number)
         w, carried = descend(
-            objective, point, precondition, dtype=dtype, tolerance=tolerance, iterations=iterations
+            objective,
+            point,
+            precondition,
+            dtype=dtype,
+            tolerance=tolerance,
+            iterations=iterations,
+            shortcuts=shortcuts,
+            coarse=coarse,
         )
+        del precondition  # the next may be as large
         measured = objective.measure(w)
         if objective.distance_bound(measured) <= radius:
             return measured
 
         drift = norm(measured.gradient - carried)
-        if number and (w is point.w or not drift < 0.3 * before):  # rounding is the limit
+        stalled = w is point.w or not drift < 0.3 * before
+        if shortcuts and (stalled or norm(carried) <= radius * objective.l2_reg):  # they misled it
+            shortcuts = False
+        elif number and stalled:  # rounding is the limit
             stalls += dtype == xp.float64
             dtype = xp.float64
         if bool(xp.all(xp.isfinite(measured.gradient))):

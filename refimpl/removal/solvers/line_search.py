@@ -1,4 +1,4 @@
-"""Choosing a step under softmax loss. Logits are linear in the step."""
+"""Choosing the length of a step. Logits are linear in the step."""
 
 import math
 import operator
@@ -12,6 +12,7 @@ from refimpl.removal.objective import Batch, Objective, dot, total_dot
 
 _TRIALS = 60
 _SMALL_MOVE = 2.0
+_TINY_MOVE = 5.0  # times the fourth root of the precision: 0.09 in float32
 
 Result = TypeVar("Result")
 
@@ -21,7 +22,9 @@ class SoftmaxLine:
 
     def __init__(self, logits: list[Array], objective: Objective) -> None:
         self._logits, self._objective, self._count = logits, objective, objective.count
-        self._p = [softmax_probabilities(z) for z in logits]
+        self.probabilities = [softmax_probabilities(z) for z in logits]
+        self.last_move = math.inf
+        """The most that the last step moved a logit."""
 
     def advance(self, rates: list[Array], slope: float, ridge: float) -> tuple[float, list[Array]]:
         """Move to where F is nearly flat. Returns the step, and the weighted residuals' change.
@@ -32,14 +35,15 @@ class SoftmaxLine:
         xp = array_namespace(rates[0])
         fastest = float(xp.max(xp.stack([xp.max(xp.abs(rate)) for rate in rates])))
         stretched = self._weighted(rates, power=0.5)
-        curvature = float(sum(map(softmax_curvature, self._p, stretched))) / self._count
+        curvature = float(sum(map(softmax_curvature, self.probabilities, stretched))) / self._count
 
         def trial(step: float) -> tuple[float, tuple[list[Array], list[Array]]]:
-            p, changes = self._moved(rates, step, small=step * fastest < _SMALL_MOVE)
+            p, changes = self._moved(rates, step, step * fastest)
             changes = list(self._weighted(changes))
             return total_dot(changes, rates) / self._count, (p, changes)
 
-        step, (self._p, changes) = _search(trial, slope, curvature, ridge)
+        step, (self.probabilities, changes) = _search(trial, slope, curvature, ridge)
+        self.last_move = step * fastest
         self._logits = [z + step * rate for z, rate in zip(self._logits, rates, strict=True)]
         return step, changes
 
@@ -48,13 +52,15 @@ class SoftmaxLine:
             yield self._objective.weighted(batch, columns, power)
 
     def _moved(
-        self, rates: list[Array], step: float, small: bool
+        self, rates: list[Array], step: float, move: float
     ) -> tuple[list[Array], list[Array]]:
-        if small:  # subtracting probabilities would lose the change in rounding
-            changes = [softmax_change(p, r, step) for p, r in zip(self._p, rates, strict=True)]
-            return list(map(operator.add, self._p, changes)), changes
+        if move < _SMALL_MOVE:  # subtracting probabilities would lose the change in rounding
+            eps = float(array_namespace(rates[0]).finfo(rates[0].dtype).eps)
+            change = softmax_nudge if move < _TINY_MOVE * eps**0.25 else softmax_change
+            changes = [change(p, r, step) for p, r in zip(self.probabilities, rates, strict=True)]
+            return list(map(operator.add, self.probabilities, changes)), changes
         p = [softmax_probabilities(z + step * r) for z, r in zip(self._logits, rates, strict=True)]
-        return p, list(map(operator.sub, p, self._p))
+        return p, list(map(operator.sub, p, self.probabilities))
 
 
 def advance_by_batch(
@@ -93,6 +99,33 @@ def advance_by_batch(
         return dot(pulled, direction) / count, pulled
 
     return _search(trial, slope, curvature, ridge)
+
+
+def advance_quadratic(
+    objective: Objective,
+    batches: Sequence[Batch],
+    probabilities: Sequence[Array] | None,
+    direction: Array,
+    slope: float,
+    ridge: float,
+) -> tuple[float, Array]:
+    """The exact step if the Hessian is constant: that of squared loss, or of these probabilities.
+
+    Returns the step, and the change in the summed loss's gradient.
+    """
+    xp = array_namespace(direction)
+    curvature: Array = 0
+    pulled = xp.zeros_like(direction)
+    for number, batch in enumerate(batches):
+        changes = rates = batch.logits(direction)
+        if probabilities is not None:
+            rates -= xp.sum(probabilities[number] * rates, axis=0)
+            changes = probabilities[number] * rates
+        changes = objective.weighted(batch, changes)
+        curvature = curvature + xp.tensordot(changes, rates, axes=2)
+        pulled = pulled + batch.pull_back(changes)
+    step = -slope / (max(float(curvature), 0) / objective.count + ridge)
+    return step, step * pulled
 
 
 def _search(
@@ -136,3 +169,24 @@ def softmax_change(p: Array, rates: Array, step: float) -> Array:
     growth = p * xp.expm1(step * (rates - xp.sum(p * rates, axis=0)))
     total = xp.sum(growth, axis=0)
     return (growth - p * total) / (1 + total)
+
+
+@kernel
+def softmax_nudge(p: Array, rates: Array, step: float) -> Array:
+    """`softmax_change` for a tiny move, without `expm1`, which is slow on NumPy.
+
+    u/(1 − u/2 + u²/12) is a Padé approximant of eᵘ − 1, with a relative error of about u⁴/720.
+    """
+    xp = array_namespace(p)
+    u = rates - xp.sum(p * rates, axis=0)
+    u *= step
+    divisor = u / 12
+    divisor -= 0.5
+    divisor *= u
+    divisor += 1
+    u /= divisor
+    u *= p
+    total = xp.sum(u, axis=0)
+    u -= p * total
+    u /= 1 + total
+    return u

@@ -23,7 +23,7 @@ Departures:
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -34,8 +34,9 @@ from refimpl.removal.blocks import Block
 from refimpl.removal.objective import Batch, Objective, Point, norm
 from refimpl.removal.solvers import preconditioner
 from refimpl.removal.solvers.convergence import minimise
+from refimpl.removal.solvers.effort import ROUGH, THOROUGH, UTMOST, squared_basis
 from refimpl.removal.solvers.line_search import softmax_probabilities
-from refimpl.removal.solvers.squared import with_ridge
+from refimpl.removal.solvers.spectrum import GramInverse
 
 _POWER_STEPS = 3
 
@@ -140,9 +141,10 @@ def _plan(
 ) -> tuple[Callable[[Array], Array], int]:
     """Invert the head's own curvature, which is the steepest, and scale the offsets to match."""
     shape = (objective.outputs, objective.blocks[0].x.shape[1])
-    head_inverse = _head_inverse(objective, point, dtype)
-    if point.w.ndim == 2:
-        return head_inverse, 5
+    if point.w.ndim == 2:  # the head alone, with one logit
+        effort = min(2 * ROUGH * 2**number, UTMOST)
+        return _head_inverse(objective, point, dtype, effort), min(5 * 2**number, 500)
+    head_inverse = _head_inverse(objective, point, dtype, THOROUGH)
     scale = objective.l2_reg + _steepest_offset_curvature(objective, point, shape, dtype) / 2
 
     def precondition(gradient: Array) -> Array:
@@ -154,21 +156,23 @@ def _plan(
 
 
 def _head_inverse(
-    objective: LinearisedObjective, point: Point, dtype: Any
+    objective: LinearisedObjective, point: Point, dtype: Any, effort: float
 ) -> Callable[[Array], Array]:
     xp, outputs = array_namespace(point.w), objective.outputs
     logistic = objective.loss == "logistic"
     if logistic and outputs > 1:
         head = replace(objective, batches=objective.blocks)
-        return preconditioner.build(head, point.logits, outputs, dtype, rough=True)
-    gram: Array = 0
-    for block, z in zip(objective.blocks, point.logits, strict=True):
-        x = block.cast(xp.float64).x
-        curvature = xp.prod(softmax_probabilities(z), axis=0) if logistic else min(outputs / 2, 1)
-        gram = gram + (x.mT * curvature) @ x
-    hessian = with_ridge(gram / objective.count, objective.l2_reg)
-    inverse = xp.astype(preconditioner.symmetric_inverse(hessian), dtype)
-    return lambda gradient: gradient @ inverse
+        return preconditioner.build(head, point.logits, outputs, dtype, effort / 10)
+
+    def stretched() -> Iterator[Array]:
+        for block, z in zip(objective.blocks, point.logits, strict=True):
+            curvature = xp.prod(softmax_probabilities(z), axis=0)[:, None] if logistic else share
+            yield block.cast(xp.float64).x * curvature**0.5
+
+    share, width = min(outputs / 2, 1), objective.blocks[0].x.shape[1]
+    size = squared_basis(objective.count, width, outputs, effort)
+    inverse = GramInverse.of(stretched, objective.count, objective.l2_reg, size)
+    return lambda gradient: xp.astype(inverse(xp.astype(gradient, xp.float64)), dtype)
 
 
 def _steepest_offset_curvature(

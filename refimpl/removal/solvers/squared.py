@@ -4,18 +4,24 @@ With G = Σ c·x xᵀ and B = Σ c·onehot(y) xᵀ over the n retained rows, whe
 row's class, ∇F(w) = (wG − B)/n + λw, and the Hessian is G/n + λI. The sums are kept in float64
 block by block, and a block that loses a row is summed again. Subtracting the row would be quicker,
 but would leave its rounding error in the gradient that the certificate rests on.
+
+Those sums cost the square of the width, and the step its cube. Where that is more than conjugate
+gradients cost, `WideSquaredSolver` takes over, and measures the gradient from the rows themselves.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from array_api_compat import array_namespace, device
 
 from refimpl.dispatch import Array, kernel
-from refimpl.removal.blocks import Block, erase
-from refimpl.removal.objective import Objective, indicators, norm, weighted
+from refimpl.removal.blocks import Block, erase, keeps_moments
+from refimpl.removal.objective import Objective, Point, indicators, norm, weighted
+from refimpl.removal.solvers.conjugate import ConjugateSolver
 from refimpl.removal.solvers.convergence import ConvergenceError
+from refimpl.removal.solvers.effort import ROUGH, UTMOST, squared_basis
+from refimpl.removal.solvers.spectrum import GramInverse
 
 _REFINEMENTS = 8
 
@@ -49,8 +55,12 @@ class SquaredSolver:
     w: Array
 
     @classmethod
-    def solve(cls, objective: Objective, radius: float, start: Array) -> "SquaredSolver":
-        classes, c = start.shape[0], objective.class_weights
+    def solve(
+        cls, objective: Objective, radius: float, start: Array
+    ) -> "SquaredSolver | WideSquaredSolver":
+        (classes, width), c = start.shape, objective.class_weights
+        if not keeps_moments(objective.count, width, classes):
+            return WideSquaredSolver.solve(objective, radius, start)
         moments = [Moments.of(block, classes, c) for block in objective.batches]
         return cls(objective, radius, moments, start).minimised()
 
@@ -80,6 +90,26 @@ class SquaredSolver:
             if bound <= self.radius:
                 return replace(self, w=w)
         raise ConvergenceError.short_of(self.radius, bound)
+
+
+class WideSquaredSolver(ConjugateSolver):
+    @staticmethod
+    def _keeps_logits(rows: int, classes: int, width: int) -> bool:
+        return False
+
+    @staticmethod
+    def _schedule(number: int, is_warm: bool) -> tuple[float, int]:
+        """The Hessian is constant, so the only cause to start again is to spend more on it."""
+        return min(4 * ROUGH * 3**number, UTMOST), min(60 * 2**number, 500)
+
+    def _build(self, point: Point, dtype: Any, effort: float) -> GramInverse:
+        objective, (classes, width) = self.objective, point.w.shape
+        return GramInverse.of(
+            lambda: (b.cast(dtype).stretched(objective.class_weights).x for b in objective.batches),
+            objective.count,
+            objective.l2_reg,
+            squared_basis(objective.count, width, classes, effort),
+        )
 
 
 def solve_unregularised(blocks: Sequence[Block], count: int, start: Array) -> Array:
