@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import secrets
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -35,6 +36,12 @@ class Contents:
 
 def write(path: str | os.PathLike[str], contents: Contents, *, private: bool = False) -> None:
     """Rows replace only rows, and a checkpoint's file only another; nothing else replaces them."""
+    if Path(path).suffix.lower() == ".onnx":
+        warnings.warn(
+            f"{path} is written as safetensors, whatever its name; for ONNX, convert it with "
+            "refimpl.export_onnx or `refimpl export --onnx`",
+            stacklevel=3,
+        )
     protected.require_replaceable(path, protected.role(contents.kind, contents.tensors))
     # The safetensors writer scrambles arrays that are not in C order.
     tensors = {name: np.asarray(array, order="C") for name, array in contents.tensors.items()}
@@ -147,5 +154,5 @@ def _digest(tensors: dict[str, Any], metadata: dict[str, str]) -> str:
     layout = {name: [array.dtype.name, array.shape] for name, array in tensors.items()}
     digest = hashlib.sha256(json.dumps([metadata, layout], sort_keys=True).encode())
     for name in sorted(tensors):
-        digest.update(tensors[name].tobytes())
+        digest.update(np.ascontiguousarray(tensors[name]).reshape(-1).view(np.uint8))  # no copy
     return digest.hexdigest()

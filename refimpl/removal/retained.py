@@ -5,7 +5,7 @@ import hmac
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -16,6 +16,8 @@ from refimpl.removal.certificate import Id
 from refimpl.removal.ids import WHOLE_NUMBER
 from refimpl.removal.ledger import Ledger, forgotten
 from refimpl.spelling import loosely, meaning
+
+_HASHED_ENTRIES = 2**15  # a float64 copy of this many stays in the cache
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,7 @@ class Retained:
     @classmethod
     def of(cls, x: Array, labels: Array, ids: list[Id]) -> Self:
         """Takes ownership of the arrays."""
-        digests = bytearray()
-        for row, label, name in zip(x, labels.tolist(), ids, strict=True):
-            values = row.astype("<f8").tobytes()
-            digests += hashlib.sha256(json.dumps([name, label]).encode() + values).digest()
-        table = np.frombuffer(digests, np.uint8).reshape(len(x), 32)
+        table = row_digests(x, labels, ids)
         return cls(x, labels, list(ids), table, np.ones(len(x), dtype=bool), _ambiguous(ids))
 
     @property
@@ -52,6 +50,10 @@ class Retained:
 
     def commitment(self, secret: bytes) -> str:
         return hmac.new(secret, self.digests[self.live].tobytes(), "sha256").hexdigest()
+
+    def hashed_again(self) -> Self:
+        """With digests of the rows as they are now, whatever has changed them since."""
+        return replace(self, digests=row_digests(self.x, self.labels, self.ids))
 
     def find(self, ids: tuple[Id, ...], ledger: Ledger) -> Array:
         """The positions of these ids' rows, if all of them may be forgotten."""
@@ -109,6 +111,23 @@ class Retained:
         if alike is not None:
             return f"the id {name!a} is unknown, but one is spelled {alike!a}"
         return f"the id {name!r} is unknown"
+
+
+def row_digests(x: Array, labels: Array, ids: Sequence[Id | None]) -> Array:
+    """For each row, the SHA-256 of the JSON `[id, label]` and then its values in float64."""
+    if not len(x) == len(labels) == len(ids):
+        raise ValueError("the rows, the labels and the ids differ in number")
+    digests, step = bytearray(), max(1, _HASHED_ENTRIES // max(x.shape[1], 1))
+    for start in range(0, len(x), step):
+        span = slice(start, start + step)
+        values = x[span].astype("<f8", order="C")
+        for row, label, name in zip(values, labels[span].tolist(), ids[span], strict=True):
+            # `json.dumps` of the pair would take longer than the hash.
+            text = name if type(name) is int else json.dumps(name)
+            digest = hashlib.sha256(f"[{text}, {label}]".encode())
+            digest.update(row)
+            digests += digest.digest()
+    return np.frombuffer(digests, np.uint8).reshape(len(x), 32)
 
 
 def spelling(name: Id) -> str:
