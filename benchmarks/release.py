@@ -74,13 +74,13 @@ def compare(name: str, x: np.ndarray, y: np.ndarray, rounds: int) -> None:
                     stack.enter_context(subprocess.Popen(command, **pipes, **running(source)))
                     for source in sources.values()
                 ]
-                times = np.array([[_ask(w, backend) for w in workers] for _ in range(rounds + 1)])
+                times = np.array([[ask(w, backend) for w in workers] for _ in range(rounds + 1)])
             then, now = times[1:].T
             figures = milliseconds(then), milliseconds(now), ratio(then, now)
             row([backend, *figures, *map(milliseconds, times[0])])
 
 
-def _ask(worker: subprocess.Popen[str], backend: str) -> float:
-    time.sleep(0.2)  # the other's threads spin for a while after its fit
-    print(backend, file=worker.stdin, flush=True)
+def ask(worker: subprocess.Popen[str], line: str) -> float:
+    time.sleep(0.2)  # the other's threads spin for a while after its turn
+    print(line, file=worker.stdin, flush=True)
     return float(worker.stdout.readline())

@@ -154,5 +154,7 @@ def _digest(tensors: dict[str, Any], metadata: dict[str, str]) -> str:
     layout = {name: [array.dtype.name, array.shape] for name, array in tensors.items()}
     digest = hashlib.sha256(json.dumps([metadata, layout], sort_keys=True).encode())
     for name in sorted(tensors):
-        digest.update(np.ascontiguousarray(tensors[name]).reshape(-1).view(np.uint8))  # no copy
+        digest.update(
+            np.ascontiguousarray(tensors[name]).reshape(-1).view(np.uint8).data
+        )  # no copy
     return digest.hexdigest()

@@ -115,7 +115,7 @@ def coarse_dtype(x: torch.Tensor) -> torch.dtype | None:
     if x.device.type == "cuda":
         native = torch.cuda.get_device_capability(x.device) >= (8, 0)
     else:  # the function is private, and torch reaches the instructions through oneDNN
-        native = (
+        native = bool(
             x.device.type == "cpu"
             and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
             and torch.backends.mkldnn.is_available()

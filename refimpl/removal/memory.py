@@ -1,6 +1,7 @@
 """The memory that a removable fit, a removal or a verification takes."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,8 @@ def require_room(x: Array, classes: int, guarantee: Guarantee) -> None:
 def needed(x: Array, classes: int, guarantee: Guarantee) -> int:
     """Bytes at the peak, beyond what is held already. The factors are measured, on NumPy."""
     rows, d = x.shape[0], x.shape[1] + 1
-    stored = np.result_type(x.dtype, np.float32).itemsize
+    dtype: Any = np.result_type(x.dtype, np.float32)
+    stored = dtype.itemsize
     size = block_rows(x.shape, guarantee.loss, accelerated=False, classes=classes)
     total = rows * (2 * stored * d + 300)  # the model's copy, the solver's, ids and digests
     total += 96 * d * classes + size * (16 * d + 40 * classes)
@@ -37,7 +39,7 @@ def needed(x: Array, classes: int, guarantee: Guarantee) -> int:
         return int(total + 32 * d**2 + 8 * math.ceil(rows / size) * d * (d + classes))
 
     with np.errstate(over="ignore"):  # an infinite sum, like any large one, means float64
-        squares = float(np.einsum("ij,ij->i", x, x, dtype=f"f{stored}", casting="unsafe").sum())
+        squares = float(np.einsum("ij,ij->i", x, x, dtype=dtype, casting="unsafe").sum())
     working = 4 if float32_suffices(squares / rows + 1, guarantee.l2_reg) else 8
     total += (2 if working == stored else 2 + working) * rows * d  # one copy may be in 16 bits
     if guarantee.loss == "squared":

@@ -225,3 +225,9 @@ def test_what_cannot_be_exported_is_named_and_nothing_is_written(
     assert main(["export", "private", "-o", "out.onnx"]) == 1
     assert "pip install 'refimpl[onnx]'" in capsys.readouterr().err
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_safetensors_is_not_silently_named_onnx(models, tmp_path):
+    for write in (models["private"].save, models["store"].export):
+        with pytest.warns(UserWarning, match="written as safetensors"):
+            write(tmp_path / "m.onnx")

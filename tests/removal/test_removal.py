@@ -306,7 +306,12 @@ def flip(array):
         (lambda m: set_ledger(m, *m.ledger_[:2], rehashed(m.certificate_, ids=(9,))), "is kept"),
         (lambda m: set_ledger(m, *m.ledger_[:2], rehashed(m.certificate_, delta=0.1)), "terms"),
         (
-            lambda m: set_ledger(m, rehashed(m.certificate_, epsilon=0.9, previous_sha256=None)),
+            lambda m: set_ledger(
+                m,
+                rehashed(
+                    m.certificate_, epsilon=0.9, previous_sha256=None, store=None, number=None
+                ),
+            ),
             "sigma is too small",
         ),
     ],
