@@ -30,6 +30,8 @@ SECTIONS = {
     "files": "files.run",
     "million": "scale.million_rows",
     "forget": "removal.speed",
+    "forget-release": "stores.embedded",
+    "forget-release-large": "stores.large",
     "forget-accuracy": "removal.accuracy",
     "membership": "membership.run",
     "resnet": "resnet.run",

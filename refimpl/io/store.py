@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from refimpl import container
 from refimpl.protected import lock_file, require_replaceable, rows_metadata
 from refimpl.removal import Certificate, RemovableClassifier
+from refimpl.removal.estimator import load_checked
 from refimpl.removal.ledger import signer
 from refimpl.removal.overwriting import STORE_FILE
 
@@ -89,9 +90,8 @@ def editing(
         on_wait()
         held = lock.acquire()
     with held:
-        model = RemovableClassifier.load(file, backend=backend)
         # A new certificate over tampered rows would make them look sound.
-        model.check_records()
+        model = load_checked(file, backend)
         model.signing_key = signer(model.ledger_, signing_key)
         # A killed `add` may have left rows that the store lacks, and no request would reach.
         for leftover in container.leftovers(file):

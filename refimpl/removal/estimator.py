@@ -526,6 +526,14 @@ def state_of(model: RemovableClassifier) -> RemovalState:
     return model._require_rows()
 
 
+def load_checked(path: str | os.PathLike[str], backend: str | None) -> RemovableClassifier:
+    """`load` and then `check_records`, but hashing the rows only once."""
+    model = RemovableClassifier.load(path, backend=backend)
+    matches = model._require_rows().matches(model.weights_sha256(), just_hashed=True)
+    publication.check_certificate(model.certificate_, matches)
+    return model
+
+
 def note_ignored_index(model: RemovableClassifier) -> None:
     """Record that the fit's ids are row numbers though its file had an index. `forget` warns."""
     model._state = replace(model._require_rows(), index_ignored=True)

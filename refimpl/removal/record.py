@@ -55,7 +55,7 @@ def read_report(contents: Contents) -> RemovalReport:
 
 
 def add_state(contents: Contents, state: RemovalState) -> None:
-    rows = state.rows.compact()
+    rows = state.rows if state.rows.live.all() else state.rows.compact()
     contents.sections["dtype_eps"] = state.dtype_eps
     contents.sections.update({name: True for name in _FLAGS if getattr(state, name)})
     # As tensors, since safetensors refuses to read a header of over 100 MB.

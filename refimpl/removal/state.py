@@ -37,14 +37,16 @@ class RemovalState:
     numbered: bool = False
     """Whether the ids are row numbers, which say nothing of people. Version 1 does not tell."""
 
-    def matches(self, weights_sha256: str) -> dict[str, bool]:
-        """Check the ledger, and say which of its last certificate's hashes still agree."""
+    def matches(self, weights_sha256: str, just_hashed: bool = False) -> dict[str, bool]:
+        """Check the ledger, and say which of its last certificate's hashes still agree.
+
+        The rows are hashed again, unless they were `just_hashed` as they were read.
+        """
         check_chain(self.ledger)
-        last, rows = self.ledger[-1], self.rows.compact()
+        last, rows = self.ledger[-1], self.rows if just_hashed else self.rows.hashed_again()
         if kept := forgotten(self.ledger).keys() & set(rows.ids):
             raise VerificationError(f"the id {min(kept)!r} is certified as forgotten, but is kept")
-        hashed_again = Retained.of(rows.x, rows.labels, rows.live_ids())
         return {
             "weights or the classes": last.weights_sha256 == weights_sha256,
-            "rows, labels or ids": last.rows_sha256 == hashed_again.commitment(self.secret),
+            "rows, labels or ids": last.rows_sha256 == rows.commitment(self.secret),
         }
