@@ -240,6 +240,11 @@ def test_a_text_is_sent_as_a_public_text_or_as_that_texts_vector():
     assert codebook.send([]) == []
 
 
+def test_a_repeated_public_text_is_one_codeword_even_if_its_rows_differ():
+    codebook = TextCodebook(30.0, embedder=embed).fit(["a", "b", "a"], embeddings=np.eye(3))
+    assert sorted(codebook.texts_) == ["a", "b"]
+
+
 def test_no_text_is_refused_or_changes_the_dtype():
     def brittle(texts):
         "".join(texts).encode()

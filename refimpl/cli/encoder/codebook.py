@@ -45,10 +45,9 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         output.show(args, {**facts, "texts": codebook.texts_, "classes": classes})
         return
-    output.say("These texts will be sent word for word. They must hold nothing private.\n")
     for number, text in enumerate(codebook.texts_):
         output.say(
             f"{number if classes is None else as_line(str(classes[number]))}\t{as_line(text)}"
         )
-    output.say("")
+    output.say("\nThe texts above will be sent word for word. They must hold nothing private.\n")
     output.show(args, facts)

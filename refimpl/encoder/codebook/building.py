@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_limits
 
 from refimpl import limits
 from refimpl.dispatch import Array
@@ -32,6 +33,8 @@ def build(
     """With `texts`, each codeword is one of the rows, and not a mean of them."""
     order = np.random.default_rng(0).permutation(np.flatnonzero(x.any(axis=1)))
     if y is None:
+        if texts is not None:  # a host could not tell two codewords with one text apart
+            order = np.array(list({texts[row]: row for row in order}.values()), np.int64)
         order = _distinct(x, order, max(_MOST_ROWS, size or 0))
         rows, classes = unit(x[order]), None
         cells, ranks = _cells_by_similarity(rows, epsilon, size)
@@ -120,7 +123,8 @@ def _classifier(rows: Array, cells: Array) -> Array:
     rest = np.setdiff1d(np.arange(len(rows)), held_out)
     model = LogisticRegression(fit_intercept=False, max_iter=200)
     best = (math.inf, _INVERSE_RIDGES[-1])
-    with warnings.catch_warnings():
+    # NumPy's and SciPy's thread pools take turns here, and each spins while the other works.
+    with warnings.catch_warnings(), threadpool_limits(1):
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.filterwarnings("ignore", "The number of unique classes")  # one row may be a class
         for inverse_ridge in _INVERSE_RIDGES if len(held_out) else ():

@@ -245,7 +245,9 @@ class CodebookNoise:
                 f"the codewords have width {width}, but the input has shape {tuple(x.shape)}; "
                 "embed it with the model that embedded the public rows"
             )
-        require_finite("input", x)
+        # With few codewords the check's own sum shows in the time, and BLAS's is faster.
+        if not (isinstance(x, np.ndarray) and _squares_are_finite(x)):
+            require_finite("input", x)
         return backend_of(x).detach(x)
 
     def _like(self, output: Array, sent: Array) -> Array:
@@ -343,6 +345,11 @@ class _Uploads(dict[Any, Array]):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle starts empty, since it may go where the devices are not."""
         return _Uploads, ()
+
+
+def _squares_are_finite(x: Array) -> bool:
+    with np.errstate(all="ignore"):
+        return bool(np.isfinite(np.vdot(x, x)))
 
 
 def _index_dtype(backend: Backend) -> Any:
