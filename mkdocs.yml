@@ -46,6 +46,7 @@ nav:
       - last-layers.md
   - Encode:
       - text.md
+      - codebook.md
       - tokens.md
       - encoder.md
   - Check:
