@@ -43,7 +43,7 @@ def memory(setup: Setup) -> None:
 
 
 def audit_sentence(setup: Setup) -> None:
-    noise = "--sigma", 0.15, 0.25, 0.4, "--pooled-sigma", 0.05, 0.1, 0.25
+    noise = "--sigma", 0.25, 0.4, "--pooled-sigma", 0.05, 0.1, 0.25
     flags = "--codebook-epsilon", 8, 12, "--label", "category"
     _audit(setup, _SENTENCE, setup.texts, *noise, *flags, "--plot", setup.plots / "leakage.png")
 
