@@ -44,6 +44,7 @@ def embedded(setup: Setup) -> None:
     data = setup.datasets[0]
     for backend in ("numpy", "torch"):
         compare(data.name, data.x, data.y, backend=backend, disk=9, memory=25)
+    compare(data.name, data.x, data.y, backend="jax", disk=3, memory=9)
     if setup.hwu64.is_dir():
         data = embeddings("HWU64", setup.hwu64)
         compare(data.name, data.x, data.y, disk=9, memory=25)
