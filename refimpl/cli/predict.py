@@ -56,7 +56,13 @@ def run(args: argparse.Namespace) -> None:
         if args.output:
             writers.save(result, args.output)
         else:
-            shutil.copyfileobj(codecs.getreader("utf-8")(result), sys.stdout)
+            try:
+                shutil.copyfileobj(codecs.getreader("utf-8")(result), sys.stdout)
+            except UnicodeEncodeError as error:
+                raise ValueError(
+                    f"standard output is {error.encoding}, which cannot show every label or id; "
+                    "write to a file with -o"
+                ) from error
 
 
 def _format(args: argparse.Namespace) -> str:

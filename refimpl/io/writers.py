@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -83,7 +84,19 @@ def _fields(batch: Predicted, id_name: str | None) -> dict[str, list[Any]]:
 def _as_text(ids: pa.Array) -> list[str | None]:
     if "binary" in str((ids := plain(ids)).type):
         return [None if raw is None else of_bytes(raw) for raw in ids.to_pylist()]
-    return list(ids.cast(pa.large_string()).to_pylist())
+    texts = list(ids.cast(pa.large_string()).to_pylist())
+    if not pa.types.is_floating(ids.type):
+        return texts
+    # One missing id makes pandas store them all as floats, and Arrow prints long ones as 4e+10.
+    values, exact_below = ids.to_pylist(), 2 / np.finfo(ids.type.to_pandas_dtype()).eps
+    if any(value is not None and abs(value) >= exact_below for value in values):
+        warnings.warn(
+            "the ids are floats so large that they may have lost their last digits; save them as "
+            "integers or as text",
+            stacklevel=1,
+        )
+    pairs = zip(values, texts, strict=True)
+    return [str(int(value)) if text and value.is_integer() else text for value, text in pairs]
 
 
 def _write_lines(file: IO[bytes], layout: Layout, batches: Batches) -> None:

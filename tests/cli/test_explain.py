@@ -62,7 +62,7 @@ def test_a_private_models_figures_follow_from_its_noise(run, rows):
     assert found["figures"]["detection_rate"] == pytest.approx(norm.sf(norm.isf(0.05) - mu))
     for phrase in ("epsilon = 1 with", "right at most 55.4%", "catch at most 8.5%"):
         assert phrase in text
-    assert "with 10 rows, the answers are right at most 91% of the time" in text
+    assert "with 10 rows, their guesses are right at most 91% of the time" in text
     for part in ("what_it_is", "who_is_protected", "how_strongly", "not_covered"):
         assert " - ".join(found[part]) in text
 
@@ -73,6 +73,7 @@ def test_a_private_models_figures_follow_from_its_noise(run, rows):
         ({"fit": {"groups": np.arange(60) // 2}}, "Each group of training rows"),
         ({"random_state": 0}, "the noise was seeded"),
         ({"classes": None}, "read from the data's own labels"),
+        ({"classes": None}, "does not hold for someone whose label nobody else had"),
         ({"epsilon": 8}, "is weak"),
         ({"epsilon": 50}, "too large to promise anything"),
         ({"delta": 0.1}, f"epsilon is {number(gaussian_epsilon(calibrate_mu(1, 0.1), 1e-5))}"),
@@ -92,6 +93,7 @@ def test_a_private_model_has_a_caveat_only_if_it_applies(run, rows, settings, ph
     [
         ({"random_state": 0}, "the noise was seeded"),
         ({"classes": None}, "read from the data's own labels"),
+        ({"classes": None}, "does not hold for someone whose label nobody else had"),
         ({"mechanism": "guo"}, "nothing is promised against someone who has two"),
         ({"mechanism": "guo"}, "right at most 73.2%"),  # e/(e + 1), not the Gaussian curve's
         ({"mechanism": "guo", "delta": 0.25}, "with a chance of up to 25%"),
@@ -146,7 +148,7 @@ def test_a_ledger_is_shown_and_explained(run, rows):
     kept, exported = run("inspect store --explain"), run("inspect export --explain")
     three = number(gaussian_epsilon(3**0.5 * calibrate_mu(1, 1e-5), 1e-5))
     for phrase in (
-        "1 addition of rows, 2 erasures and 2 private models",
+        "1 addition of rows, 2 erasure requests and 2 private models",
         f"From certificate 1 on, it is signed with the key {last.public_key}",
         "At present that is 2 ids. - It does not include 1 id that came back",
         "all 3 versions from the earliest erasure on",
@@ -210,7 +212,7 @@ def test_an_encoder_protects_only_through_its_noise(run):
     found = run("inspect e --explain --json")["figures"]
     assert found["epsilon"] == run("inspect e --json")["token_epsilon"]
     assert found["accuracy"] == pytest.approx(norm.cdf(0.5))
-    assert "The answers are right at most 98.8%" in run("inspect e --explain")  # Φ(√20/2)
+    assert "guesses are right at most 98.8%" in run("inspect e --explain")  # Φ(√20/2)
 
 
 def test_a_codebook_promises_only_what_its_client_chooses(run):

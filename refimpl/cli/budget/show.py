@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
         history = [asdict(charge) for charge in statement.history]
         output.show(args, {**facts, "more_fits": more_fits, "history": history})
         return
-    output.show(args, facts)
+    output.show(args, facts | {"unit": statement.unit or "not set yet"})
     output.say(f"\n{'more fits':11}each can have")
     for fits, epsilon in each.items():
         # With δ, since the same ε at a command's own default δ may cost more.

@@ -34,7 +34,7 @@ def explain_encoder(trained_for: TrainedFor | None) -> wording.Explanation:
     )
     text = (
         f"That is for one token. For two texts of {_TOKENS} tokens that differ throughout, epsilon "
-        f"is {wording.number(layer.epsilon(delta, _TOKENS))}. The answers are "
+        f"is {wording.number(layer.epsilon(delta, _TOKENS))}. The host's guesses are "
         f"{wording.in_short(under_gaussian(math.sqrt(_TOKENS) * mu))}."
     )
     who = (
@@ -79,7 +79,7 @@ def explain_codebook(noise: CodebookNoise) -> wording.Explanation:
         "holds for a client that uses the epsilon which the codebook was built for, or less.",
         *wording.strength(epsilon, 0, test, scene),
         f"That is for one text. For {_TEXTS} texts of one person, or one sent {_TEXTS} times, "
-        f"epsilon is {wording.number(many)}. The answers are "
+        f"epsilon is {wording.number(many)}. The host's guesses are "
         f"{wording.in_short(under_epsilon(many, 0))}.",
     ]
     not_covered = [

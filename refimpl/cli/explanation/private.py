@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from refimpl.accounting.tradeoff import under_gaussian
 from refimpl.cli.explanation import wording
+from refimpl.training.pipeline import FLOAT_METHODS
 from refimpl.training.report import PrivacyReport
 
 _MANY_ROWS = 10
-_FLOAT_SUMS = ("newton", "least_squares")
 
 
 def explain(report: PrivacyReport, columns: Mapping[str, str]) -> wording.Explanation:
@@ -19,13 +19,14 @@ def explain(report: PrivacyReport, columns: Mapping[str, str]) -> wording.Explan
     )
     strength = [
         *([wording.SEEDED_FIRST] if report.seeded else []),
+        *([] if report.classes_public else [wording.CLASSES_FIRST]),
         *wording.strength(report.epsilon, report.delta, test, scene),
         *wording.large_delta(report.delta, report.mu),
     ]
     if report.unit == "row":
         # Under μ-GDP, k rows together have kμ.
         strength.append(
-            f"For a person with {_MANY_ROWS} rows, the answers are "
+            f"About a person with {_MANY_ROWS} rows, their guesses are "
             f"{wording.in_short(under_gaussian(_MANY_ROWS * report.mu))}."
         )
     what = (
@@ -61,9 +62,14 @@ def _not_covered(report: PrivacyReport, columns: Mapping[str, str]) -> list[str]
         (not report.classes_public, wording.classes_from_labels("one person")),
         (report.public_examples, f"The {examples} that training used, which it may reveal."),
         (
-            report.method in _FLOAT_SUMS,
+            report.method in FLOAT_METHODS,
             f"Rounding in the method {report.method!r}, which on very many rows can let one "
             "person count for more than the figures assume.",
+        ),
+        (
+            report.method not in FLOAT_METHODS,  # no file records which release trained it
+            "Rounding on very many rows, if this model was first saved in format version 1. Later "
+            "releases add up exactly.",
         ),
     ]
     return [
@@ -75,7 +81,7 @@ def _not_covered(report: PrivacyReport, columns: Mapping[str, str]) -> list[str]
         "Erasure. This model cannot forget anyone. To leave a person out, train a new one.",
         wording.prepared_elsewhere(columns.get("embedder")),
         "The training data wherever it is kept, and the rows that are sent for prediction.",
-        "The names of the classes and of the columns, and the settings. They are public.",
+        wording.NAMES,
         "Attacks on the running time, or on the last digits of the computer's random noise.",
         wording.UNSIGNED,
     ]

@@ -36,6 +36,7 @@ def explain(
     models = private_models(ledger) if ledger else listed
     strength = [
         *([wording.SEEDED_FIRST] if seeded else []),
+        *([] if report.classes_public else [wording.CLASSES_FIRST]),
         *wording.strength(terms.epsilon, terms.delta, test, _SCENE),
         *wording.large_delta(terms.delta, mu),
         *_several_versions(terms, mu, ledger),
@@ -52,7 +53,7 @@ def explain(
         "this one can show them too. Erasure does not reach backups or copies handed out.",
         *_private_models(models, terms.delta, is_complete=bool(ledger or listed)),
         wording.prepared_elsewhere(columns.get("embedder")),
-        "The names of the classes and of the columns, and the settings. They are public.",
+        wording.NAMES,
         "Attacks on the running time, or on the last digits of the computer's arithmetic.",
         _trust(signed, has_rows=bool(ledger)),
     ]
@@ -65,7 +66,7 @@ def _store(ledger: Ledger) -> list[str]:
     last = ledger[-1]
     history = (
         f"The ledger records the first fit, {count(actions.count('add'), 'addition')} of rows, "
-        f"{count(actions.count('forget'), 'erasure')} and "
+        f"{count(actions.count('forget'), 'erasure request')} and "
         f"{count(actions.count('publish'), 'private model')}."
     )
     if last.time:
@@ -132,9 +133,9 @@ def _several_versions(terms: Guarantee, mu: float | None, ledger: Ledger) -> lis
     together = math.sqrt(versions) * mu
     epsilon = wording.number(gaussian_epsilon(together, terms.delta))
     return [
-        f"Each addition or erasure makes a new version of the weights. Against those who have "
-        f"{which} from {whom} on, the people erased then have epsilon = {epsilon}. The answers "
-        f"are {wording.in_short(under_gaussian(together))}."
+        f"Each addition or erasure makes a new version of the weights. Against someone who has "
+        f"{which} from {whom} on, the people erased then have epsilon = {epsilon}. That "
+        f"person's guesses are {wording.in_short(under_gaussian(together))}."
     ]
 
 
@@ -165,6 +166,11 @@ def _seed_caveats(seeded: bool | None, ledger: Ledger) -> list[str]:
             "Anyone who knows or guesses the seed, if the noise was made from one. This file does "
             "not say whether it was. Its certificate does."
         ]
+    if not ledger:
+        return [
+            "Anyone who knows or guesses the seed of an earlier version of the weights, if there "
+            "was one. Only the store records that."
+        ]
     if earlier := sum(entry.seeded and action(entry) != "publish" for entry in ledger):
         return [
             f"Anyone who knows or guesses the seed of {count(earlier, 'earlier version')} of the "
@@ -186,7 +192,7 @@ def _private_models(models: tuple[PrivateModel, ...], delta: float, is_complete:
         "Private models that were trained from the store, which an erasure does not change. Up to "
         f"this point the ledger records {len(models):,}. Against those who have all of them and "
         "nothing else, each id, erased or not, has epsilon = "
-        f"{wording.number(epsilon_together(models, delta))}. The answers are "
+        f"{wording.number(epsilon_together(models, delta))}. Their guesses are "
         f"{wording.in_short(test)}."
     )
     if any(model.seeded for model in models):

@@ -14,6 +14,13 @@ SEEDED = (
     "and none of the figures above holds against them."
 )
 SEEDED_FIRST = "Warning: the noise was seeded. What follows holds only while the seed is secret."
+CLASSES_FIRST = (
+    "Warning: the class names in this file were read from the data. What follows does not hold for "
+    "someone whose label nobody else had, since that label gives them away."
+)
+NAMES = (
+    "The names of the classes and of the columns, and the settings. Anyone with the file sees them."
+)
 UNSIGNED = (
     "Forgery. The file states its guarantee itself, and is not signed, so the statement is only as "
     "good as its source."
@@ -66,9 +73,11 @@ def figures(epsilon: float, delta: float, test: BestTest) -> dict[str, float]:
 
 def strength(epsilon: float, delta: float, test: BestTest, scene: str) -> list[str]:
     """`scene` says who asks which question, whose answer is yes or no."""
+    slack = " Delta is a small allowance for exceeding epsilon." if delta else ""
     return [
         f"The guarantee is epsilon = {number(epsilon)} with delta = {number(delta)}. Smaller is "
-        f"stronger. {_verdict(test)}".strip(),
+        f"stronger. {_verdict(test)}".strip()
+        + slack,
         f"{scene} If yes and no are equally likely, they are right at most "
         f"{percent(test.accuracy)} of the time, whatever their method. A coin gets 50%.",
         f"If they accept saying yes wrongly in {FALSE_ALARMS:.0%} of the cases where it is no, "
@@ -80,8 +89,8 @@ def strength(epsilon: float, delta: float, test: BestTest, scene: str) -> list[s
 def in_short(test: BestTest) -> str:
     """The two figures of `strength`, for another case."""
     return (
-        f"right at most {percent(test.accuracy)} of the time, and catch at most "
-        f"{percent(test.detection_rate)}"
+        f"right at most {percent(test.accuracy)} of the time or, with {FALSE_ALARMS:.0%} false "
+        f"alarms, catch at most {percent(test.detection_rate)} of the cases where it is yes"
     )
 
 
