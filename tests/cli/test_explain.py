@@ -228,7 +228,7 @@ def test_a_codebook_promises_only_what_its_client_chooses(run):
         assert phrase in text
     contents = container.read("c")
     contents.tensors["texts"] = np.frombuffer(b'["x", "y", "z"]', np.uint8)
-    contents.sections["config"]["built_for"] = 12
+    contents.sections["config"]["built_for"] = 12.0
     container.write("t", contents)
     assert run("inspect t --json")["holds_texts"]
     for phrase in ("3 public texts", "too large to promise anything"):
