@@ -54,6 +54,8 @@ def test_refimpl_conforms(library, subject):
 
 
 @pytest.mark.thorough(subject=SHARED)
+# NumPy runs the same code in these dtypes.
+@pytest.mark.thorough(library=["array_api_strict cpu"], subject=SUBJECTS.keys() - {"clip_rows"})
 # JAX would compile everything twice more.
 @pytest.mark.thorough(library=["jax cpu"], subject=SUBJECTS.keys() - {"clip_rows"})
 @pytest.mark.parametrize("subject", ON_ARRAYS)

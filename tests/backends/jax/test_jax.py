@@ -162,6 +162,8 @@ def test_a_fit_takes_every_float_sum_at_full_precision(name, blobs, monkeypatch)
     assert seen == {"highest"}
 
 
+# The quick tier lowers these methods' kernels above.
+@pytest.mark.thorough(method=["adam", "feature_covariance", "least_squares"])
 def test_nothing_that_a_fit_compiles_holds_a_float64(method, blobs, tmp_path):
     x, y = blobs(width=13)
     jax.clear_caches()

@@ -17,6 +17,8 @@ from tests.backends.torch.stand_in import DEVICE, Resident, StandIn  # noqa: E40
 
 ROWS, WIDTH, CLASSES, BLOCK = 500, 20, 9, 128
 EXACT = ["auto", "adam", "feature_covariance"]
+# These take their rows as "auto" and "newton" do.
+OTHERS = ["adam", "feature_covariance", "least_squares"]
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +79,7 @@ def on_default_device(monkeypatch):
     )
 
 
+@pytest.mark.thorough(method=OTHERS, source=["batches", "float64"])
 @pytest.mark.parametrize("source", ["matrix", "batches", "float64"])
 def test_rows_from_the_host_are_uploaded_once(method, data, monkeypatch, source):
     expected = model(method=method).fit(*data).coef_
@@ -92,6 +95,7 @@ def test_rows_from_the_host_are_uploaded_once(method, data, monkeypatch, source)
     np.testing.assert_allclose(coef, expected, atol=0.02 * abs(expected).max())
 
 
+@pytest.mark.thorough(method=OTHERS, source=["batches", "spooled"])
 @pytest.mark.parametrize("source", ["matrix", "batches", "spooled"])
 def test_rows_that_do_not_fit_give_the_same_model(method, data, monkeypatch, tmp_path, source):
     on_default_device(monkeypatch)
