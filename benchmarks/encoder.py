@@ -45,20 +45,19 @@ def memory(setup: Setup) -> None:
 def audit_sentence(setup: Setup) -> None:
     noise = "--sigma", 0.25, 0.4, "--pooled-sigma", 0.05, 0.1, 0.25
     flags = "--codebook-epsilon", 8, 12, "--label", "category"
-    _audit(setup, _SENTENCE, setup.texts, *noise, *flags, "--plot", setup.plots / "leakage.png")
+    _audit(setup, setup.texts, *noise, *flags, "--plot", setup.plots / "leakage.png")
 
 
 def audit_causal(setup: Setup) -> None:
     """The beam search is slow, so it gets few texts. The trained attacker is not of interest."""
     flags = ["--language-model", _CAUSAL, "--limit", 50, "--steps", 1, "--pooled-sigma"]
-    _audit(setup, _SENTENCE, setup.texts, "--sigma", 0.4, *flags)
-    _audit(setup, _SENTENCE, setup.hwu64, "--sigma", 0.4, *flags)
-    _audit(setup, _CAUSAL, setup.texts, "--sigma", 0.96, *flags)
+    for public in (setup.texts, setup.hwu64):
+        _audit(setup, public, "--sigma", 0.4, *flags)
 
 
-def _audit(setup: Setup, model: str, public: Path, *flags: object) -> None:
+def _audit(setup: Setup, public: Path, *flags: object) -> None:
     files = "--text", setup.texts / "test.csv", "--public", public / "train.csv"
-    words = "encoder", "audit", "--model", model, *files, "--seed", 0, *flags
+    words = "encoder", "audit", "--model", _SENTENCE, *files, "--seed", 0, *flags
     print(f"\nPublic text: {public.name}", flush=True)
     subprocess.check_call([sys.executable, "-m", "refimpl", *map(str, words)])
 
