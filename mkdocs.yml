@@ -48,6 +48,7 @@ nav:
       - text.md
       - codebook.md
       - tokens.md
+      - audit.md
       - encoder.md
   - Check:
       - privacy.md
