@@ -47,6 +47,8 @@ class Request:
     """The public labels, by which a line is known for a row."""
     for_fit: bool = True
     """A model saves the features' names, order and float type, so no row may decide them."""
+    every_row: bool = False
+    """In a file of one column, even a row that is empty or spells the header counts."""
     grouped_elsewhere: bool = False
     """Another file says whose rows these are."""
     verbatim_ids: bool = False

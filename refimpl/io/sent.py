@@ -14,13 +14,14 @@ from refimpl.encoder.codebook.received import look_up
 from refimpl.io import writers as writers
 from refimpl.io.corpus import DEFAULT_COLUMN
 from refimpl.io.data import Request
-from refimpl.io.files import ARRAY_FORMATS, format_of, opened, shards, suffix
+from refimpl.io.files import ARRAY_FORMATS, SUFFIXES, format_of, opened, shards, suffix
 from refimpl.io.lines import read_lines, read_text
 from refimpl.io.readers import read_file
 from refimpl.io.shards import read_shards
 
 NUMBER_COLUMN = "codeword"
 _NOT_A_PLAIN_LINE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]|^[\s\ufeff]|\s$|^$")
+_HIDES_TEXT = re.compile(r"[\u202a-\u202e\u2066-\u2069\U000e0000-\U000e007f]")
 
 
 def read_texts(path: Path, column: str | None, default: str = DEFAULT_COLUMN) -> list[str]:
@@ -28,17 +29,19 @@ def read_texts(path: Path, column: str | None, default: str = DEFAULT_COLUMN) ->
     texts: list[str] = []
     for shard in shards(path, plain_text=True):
         with opened(shard) as file:
-            if column is None and format_of(shard, file) is None:
+            # By its name, since one text's first characters must not decide how all are read.
+            is_binary = format_of(shard, file) not in (None, "jsonl", "csv")
+            if column is None and not is_binary and suffix(shard) not in SUFFIXES:
                 texts += [line.strip() for _, line in read_lines(shard, file)]
                 continue
-            for data in read_file(shard, file, Request(text=column or default)):
+            for data in read_file(shard, file, Request(text=column or default, every_row=True)):
                 texts += data.texts or []
     return texts
 
 
 def as_line(text: str) -> str:
-    """The text, or its JSON string if it would break the line or steer a terminal."""
-    return json.dumps(text) if _NOT_A_PLAIN_LINE.search(text) else text
+    """The text, or its JSON string if it would break the line, hide words or steer a terminal."""
+    return json.dumps(text) if _NOT_A_PLAIN_LINE.search(text) or _HIDES_TEXT.search(text) else text
 
 
 def format_named(path: Path, vectors: bool) -> str | None:
@@ -82,15 +85,18 @@ def encoded(kind: str, numbers: Array, sent: list[str] | Array, epsilon: float) 
     return "".join(f"{line}\n" for line in lines).encode()
 
 
-def read_received(path: Path, column: str | None, texts: tuple[str, ...] | None) -> Array:
+def read_received(
+    path: Path, column: str | None, texts: tuple[str, ...] | None, epsilon: float
+) -> Array:
     """Vectors from a file of arrays. Otherwise numbers: of these `texts`, or else as written."""
     files = shards(path, plain_text=True)
+    _require_every_file(path, files)
     with opened(files[0]) as file:
         are_vectors = format_of(files[0], file) in ARRAY_FORMATS
     if are_vectors:
         request = Request(features=None if column is None else (column,), for_fit=False)
         return np.concatenate([data.x for data in read_shards(files, request)] or [np.empty(0)])
-    items = [item for shard in files for item in _items(shard, column, texts is None)]
+    items = [item for shard in files for item in _items(shard, column, texts is None, epsilon)]
     if texts is not None:
         spellings = ((spelled, n) for n, text in enumerate(texts) for spelled in _spellings(text))
         return look_up(items, spellings)
@@ -99,16 +105,38 @@ def read_received(path: Path, column: str | None, texts: tuple[str, ...] | None)
     return np.array(list(map(int, items)), np.int64)
 
 
-def _items(path: Path, column: str | None, numbers: bool) -> list[str]:
-    if suffix(path) == ".json" and column is None:
-        name = "codewords" if numbers else "texts"
+def _require_every_file(folder: Path, files: list[Path]) -> None:
+    """Of several formats in a folder, `shards` takes one. Here the others are clients too."""
+    taken = set(files)
+    for file in sorted(folder.rglob("*")) if folder.is_dir() else ():
+        is_hidden = any(part[0] in "._" for part in file.relative_to(folder).parts)
+        if file not in taken and not is_hidden and suffix(file) in (*SUFFIXES, ".txt"):
+            raise ValueError(
+                f"{folder} mixes formats, as in {files[0].name!r} and {file.name!r}; have the "
+                "clients send one, or choose the files with a glob"
+            )
+
+
+def _items(path: Path, column: str | None, numbers: bool, epsilon: float) -> list[str]:
+    advice = "" if numbers else "; for a table from `send --vectors`, pass --numbers"
+    if suffix(path) != ".json" or column is not None:
         try:
-            return [str(item).strip() for item in json.loads(read_text(path))[name]]
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise ValueError(f"{path} is not JSON with a list of {name} ({error!r})") from error
-    return list(
-        filter(None, read_texts(path, column, NUMBER_COLUMN if numbers else DEFAULT_COLUMN))
-    )
+            texts = read_texts(path, column, NUMBER_COLUMN if numbers else DEFAULT_COLUMN)
+        except ValueError as error:
+            raise ValueError(f"{error}{advice if 'vector' in str(error) else ''}") from error
+        return list(filter(None, texts))
+    name = "codewords" if numbers else "texts"
+    try:
+        content = json.loads(read_text(path))
+        items = [str(item).strip() for item in content[name]]
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON with a list of {name} ({error!r}){advice}") from error
+    if (theirs := content.get("epsilon", epsilon)) != epsilon:
+        raise ValueError(
+            f"{path} was sent at epsilon {theirs!r:.40}, not {epsilon:g}, which would bias the "
+            "estimates; estimate each epsilon's files apart"
+        )
+    return items
 
 
 def _spellings(text: str) -> set[str]:

@@ -8,6 +8,7 @@ import pytest
 import refimpl
 from refimpl.cli import main
 from refimpl.io import text_codebook
+from refimpl.io.sent import as_line
 
 PUBLIC = {
     "card": "=card(1)",
@@ -129,3 +130,26 @@ def test_bad_input_is_named_and_nothing_is_written(run, line, message):
     result = run(line, status=1)
     assert (message in result.err, result.out) == (True, "")
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize("text", ['""', '" "', "", "\xa0", "text", '{"error": 402} again'])
+def test_no_text_changes_the_number_of_outputs(run, text):
+    Path("mine.txt").write_text(f"{text}\n\nfee\n", encoding="utf-8")
+    Path("mine.csv").write_text(f"text\ncard\n{text}\nfee\n", encoding="utf-8")
+    for name in ("mine.txt", "mine.csv"):
+        sent = run(f"send book --epsilon 40 --text {name}").out.splitlines()
+        assert (len(sent), sent[-1]) == (3, json.dumps(PUBLIC["fee"]))
+
+
+def test_estimates_refuse_what_would_bias_them(run):
+    Path("inbox").mkdir()
+    run(f"{SEND} -o inbox/a.json")
+    assert "sent at epsilon 40" in run("estimate book --received inbox --epsilon 1", 1).err
+    run(f"{SEND} -o inbox/b.csv")
+    assert "mixes formats" in run("estimate book --received inbox --epsilon 40", 1).err
+    run(f"{SEND} --vectors -o vectors.csv")
+    assert "pass --numbers" in run("estimate book --received vectors.csv --epsilon 40", 1).err
+
+
+def test_a_listed_text_hides_no_words():
+    assert as_line("fee\u202e\U000e0041").isascii()

@@ -305,3 +305,16 @@ def test_what_cannot_be_counted_is_refused(received, epsilon, message, tmp_path)
     container.write(path := tmp_path / "codebook", Codebook(twice, twice, None, 1.0).contents())
     with pytest.raises(ValueError, match=message):
         refimpl.load(path).estimate_shares(received, epsilon)
+
+
+def test_whole_vectors_are_not_counted_as_numbers():
+    noise = CodebookNoise(2.0).fit(np.eye(3), ["a", "b", "c"])
+    with pytest.raises(ValueError, match="could be vectors"):
+        noise.estimate_shares(noise(np.eye(3)).astype(int).tolist(), 2.0)
+
+
+def test_a_seed_can_be_taken_away():
+    noise, rows = CodebookNoise(0.1, seed=0).fit(np.eye(3), ["a", "b", "c"]), np.ones((200, 3))
+    assert (copy.deepcopy(noise).choose(rows) == copy.deepcopy(noise).choose(rows)).all()
+    noise.seed = None
+    assert (copy.deepcopy(noise).choose(rows) != copy.deepcopy(noise).choose(rows)).any()

@@ -30,7 +30,9 @@ def run(args: argparse.Namespace) -> None:
     if not isinstance(codebook, CodebookNoise):
         raise ValueError(f"{args.codebook} holds a {type(codebook).__name__}, not a codebook")
     texts = codebook.texts_ if isinstance(codebook, TextCodebook) else None
-    received = read_received(args.received, args.column, None if args.numbers else texts)
+    received = read_received(
+        args.received, args.column, None if args.numbers else texts, args.epsilon
+    )
     shares = codebook.estimate_shares(received, args.epsilon, confidence=args.confidence)
     codebook.epsilon = args.epsilon
 

@@ -92,7 +92,7 @@ class CodebookNoise:
         self.size = _checked_size(size)
         self.post_processor = post_processor
         self.backend = None if backend is None else load_backend(backend).name
-        self._key = NoiseKey(seed)
+        self.seed = seed
         self._keep(None)
 
     def fit(self, X_public: Array, y: Any = None) -> Self:
@@ -167,6 +167,15 @@ class CodebookNoise:
         return estimate(codeword_numbers(received, codebook), classes, odds, confidence)
 
     @property
+    def seed(self) -> int | None:
+        """Assigning one, or None, starts the draws afresh."""
+        return self._seed
+
+    @seed.setter
+    def seed(self, seed: int | None) -> None:
+        self._key, self._seed = NoiseKey(seed), seed
+
+    @property
     def codewords_(self) -> Array:
         """The M codewords, as a read-only NumPy matrix."""
         return self._fitted().codewords
@@ -219,7 +228,7 @@ class CodebookNoise:
         if self.epsilon is None:
             raise ValueError(
                 "epsilon is not set, and is never taken from a codebook's file; assign your own "
-                "to .epsilon, or pass it to load"
+                f"to .epsilon, or open it with {type(self).__name__}.load(path, epsilon=...)"
             )
         return checks.positive("epsilon", self.epsilon)
 

@@ -28,6 +28,11 @@ def codeword_numbers(received: Any, codebook: Codebook) -> Array:
             raise ValueError("this codebook has no texts; pass the codewords' numbers or vectors")
         return look_up(values.ravel().tolist(), zip(codebook.texts, range(size), strict=True))
     if values.dtype.kind in "iu":
+        if values.ndim > 1 and values.shape[-1] == width:
+            raise ValueError(
+                f"integers of shape {values.shape} could be vectors or codewords' numbers; pass "
+                "vectors as floats, or numbers in a flat list"
+            )
         if values.min() < 0 or values.max() >= size:
             raise ValueError(f"a codeword's number must be from 0 to {size - 1}")
         return values.ravel().astype(np.int64)
@@ -50,8 +55,9 @@ def look_up(items: Iterable[Hashable], spellings: Iterable[tuple[Hashable, int]]
     numbers = []
     for place, item in enumerate(items):
         if item not in table:
+            shown = f", {item!r:.80}," if isinstance(item, str) else ""
             raise ValueError(
-                f"received item {place} is not a codeword of this codebook; count what the "
+                f"received item {place}{shown} is not a codeword of this codebook; count what the "
                 "clients sent with the same codebook, unrounded and before any post-processor"
             )
         if table[item] == _AMBIGUOUS:

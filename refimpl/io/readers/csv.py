@@ -166,7 +166,9 @@ def _records(path: Path, lines: Iterator[Line], header: _Row, request: Request) 
             text = _joined(cells, header)
             if not all(_is_one_vector(cell) for cell in cells if re.search(r"[\r\n]", cell)):
                 check_lines(number, taken)
-        if text.startswith(repeated) and text.rstrip("\r\n") == repeated:
+        if request.every_row and len(header.cells) == 1:
+            yield number, text if filled.search(text) else '""\n'
+        elif text.startswith(repeated) and text.rstrip("\r\n") == repeated:
             if could_be_row:
                 message = f"{path}, line {number} repeats the header, and is skipped"
                 warnings.warn(message, stacklevel=1)
