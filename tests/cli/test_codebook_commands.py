@@ -121,7 +121,7 @@ def test_another_embedder_must_be_named_by_the_client(run):
         ("send book --text mine.txt --epsilon inf", "--epsilon must be positive and finite"),
         ("send public.csv --text mine.txt --epsilon 1", "not a safetensors file"),
         ("codebook --text public.csv --epsilon 1 -o public.csv", "one of the inputs"),
-        ("estimate book --received mine.txt --epsilon 1", "item 0 is not a codeword"),
+        ("estimate book --received mine.txt --epsilon 1", "'my card', is not a codeword"),
         ("estimate book --received mine.txt --epsilon 1 --numbers", "not a codeword's number"),
     ],
 )
