@@ -29,18 +29,16 @@ def checked_rows(X: Any, y: Any) -> tuple[Array, Array]:
 
 def grown(rows: Retained, x: Array, labels: Array, ids: list[Id], guarantee: Guarantee) -> Retained:
     """The new rows take the dtype of the old. A wider one would outlive the row that brought it."""
-    old = rows.compact()
     with np.errstate(over="ignore"):
-        x = np.asarray(x, old.x.dtype)
+        x = np.asarray(x, rows.x.dtype)
     if len(overflowed := np.flatnonzero(~np.isfinite(x).all(axis=1))):
         raise ValueError(
             f"row {overflowed[0]} of X overflows {x.dtype}, in which this model keeps its rows; "
             "scale it as they are scaled"
         )
     # A day's few rows may well be alike, which is no fault beside the others.
-    check_scale(guarantee, np.concatenate([x, old.x[:_FOR_COMPANY]]))
-    x, labels = np.concatenate([old.x, x]), np.concatenate([old.labels, labels])
-    return Retained.of(x, labels, old.live_ids() + ids)
+    check_scale(guarantee, np.concatenate([x, rows.x[np.flatnonzero(rows.live)[:_FOR_COMPANY]]]))
+    return rows.extended(x, labels, ids)
 
 
 def copies(rows: Retained, x: Array, labels: Array = None, ids: list[Id] | None = None) -> int:

@@ -483,6 +483,11 @@ class RemovableClassifier(LinearClassifier):
         state, report, solver = self._require_rows(), self.removal_report_, self._solver
         key, guarantee = self._key(number=len(state.ledger)), report.guarantee
         mechanism = publication.mechanism_of(guarantee)
+        if solver is None:  # from a file, whose tampered rows a new certificate would make sound
+            last = state.ledger[-1]  # the weights are only where the solver starts
+            publication.check_certificate(
+                last, state.matches(last.weights_sha256, just_hashed=True)
+            )
         with computing(self.coef_, self.backend) as backend:
             is_warm = solver is not None and backend_of(solver.w).name == backend.name
             mostly_gaps = 2 * rows.count < len(rows.live)

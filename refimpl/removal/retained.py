@@ -17,6 +17,7 @@ from refimpl.removal.ids import WHOLE_NUMBER
 from refimpl.removal.ledger import Ledger, forgotten
 from refimpl.spelling import loosely, meaning
 
+_ARRAYS = ("x", "labels", "digests", "live")
 _HASHED_ENTRIES = 2**15  # a float64 copy of this many stays in the cache
 
 
@@ -86,6 +87,13 @@ class Retained:
         live[positions] = False
         return replace(self, ids=ids, live=live)
 
+    def extended(self, x: Array, labels: Array, ids: list[Id]) -> Self:
+        """A compact copy with more rows. The old digests stay, so a changed row still shows."""
+        old, new = self.compact(), self.of(x, labels, ids)
+        arrays = {n: np.concatenate([getattr(old, n), getattr(new, n)]) for n in _ARRAYS}
+        names = old.live_ids() + ids
+        return replace(old, ids=[*names], ambiguous=_ambiguous(names), **arrays)
+
     def wipe(self, positions: Array) -> None:
         for array in (self.x, self.labels, self.digests):
             array[positions] = 0
@@ -94,7 +102,7 @@ class Retained:
         """A copy that shows no trace of where rows were."""
         ids: list[Id | None] = [*self.live_ids()]
         kept = self.live
-        arrays = {name: getattr(self, name)[kept] for name in ("x", "labels", "digests", "live")}
+        arrays = {name: getattr(self, name)[kept] for name in _ARRAYS}
         return replace(self, ids=ids, **arrays)
 
     def _why_not(self, name: Id, erased: dict[Id, int]) -> str:

@@ -163,6 +163,21 @@ def test_nothing_saved_shows_when_or_how_a_forgotten_row_came(model, tmp_path):
     assert saved[0] == saved[1]
 
 
+@pytest.mark.parametrize("request_", ["add", "forget"])
+def test_a_tampered_row_gets_no_new_certificate(model, request_, tmp_path):
+    arguments = {"add": (np.eye(1, 8), [0], ["new"]), "forget": ("p1",)}[request_]
+    model.save(tmp_path / "model")
+    contents = container.read(tmp_path / "model")
+    contents.tensors["rows"] = contents.tensors["rows"][::-1]
+    container.write(tmp_path / "model", contents)
+    with pytest.raises(VerificationError, match="rows, labels or ids are not those"):
+        getattr(RemovableClassifier.load(tmp_path / "model"), request_)(*arguments)
+    model._state.rows.x[-1] += 1
+    getattr(model, request_)(*arguments)
+    with pytest.raises(VerificationError, match="rows, labels or ids are not those"):
+        model.verify()
+
+
 def test_a_stale_model_cannot_save_over_added_rows_or_a_private_model(model, blobs, tmp_path):
     for request in (
         lambda: model.add(np.eye(1, 8), [0], ["new"]),
