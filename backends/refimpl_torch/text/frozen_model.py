@@ -18,6 +18,7 @@ PathLike = str | os.PathLike[str]
 EncoderOrPath = PrivacyEncoder | PathLike
 
 _BATCH_TOKENS = 1024
+_TEMPERATURE = 0.5
 
 
 class FrozenModel(ABC):
@@ -34,6 +35,10 @@ class FrozenModel(ABC):
     @abstractmethod
     def loss(self, vectors: Tensor, clean: Tensor, attention: Tensor) -> Tensor:
         """How far the outputs on `vectors` are from those on `clean`; about 1 if unrelated."""
+
+    def prediction_loss(self, vectors: Tensor, clean: Tensor, attention: Tensor) -> Tensor:
+        """A smooth stand-in for how much the results of `predict` change."""
+        return self.loss(vectors, clean, attention)
 
     @abstractmethod
     def _predict_batch(self, vectors: Tensor, attention: Tensor) -> Sequence[Tensor]:
@@ -88,6 +93,14 @@ class CausalModel(FrozenModel):
     def loss(self, vectors: Tensor, clean: Tensor, attention: Tensor) -> Tensor:
         found, wanted = (self._logits(v, attention).log_softmax(1) for v in (vectors, clean))
         return nn.functional.kl_div(found, wanted, reduction="batchmean", log_target=True)
+
+    def prediction_loss(self, vectors: Tensor, clean: Tensor, attention: Tensor) -> Tensor:
+        """Total variation, which at a temperature of 0 is the share of next tokens that change.
+
+        The KL divergence hardly counts small errors, though they flip every close choice.
+        """
+        found, wanted = (self._logits(v, attention) / _TEMPERATURE for v in (vectors, clean))
+        return (found.softmax(1) - wanted.softmax(1)).abs().sum(1).mean() / 2
 
     def _predict_batch(self, vectors: Tensor, attention: Tensor) -> Sequence[Tensor]:
         guesses = self._logits(vectors, attention).argmax(1)

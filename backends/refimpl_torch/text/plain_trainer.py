@@ -46,7 +46,8 @@ class PlainTrainer(Trainer):
         self._set_rate(_MODEL_RATE, number - denoising, self.settings.steps - denoising, self.gains)
         batch = self._batch(number - denoising)
         output, error = self._denoise(batch.ids[batch.private], rng)
-        return self._model_loss(batch, output) + _DENOISING_WEIGHT * error
+        sent, clean = self.model.vocabulary.embed(batch, output), self.model.vocabulary.embed(batch)
+        return self.model.loss(sent, clean, batch.attention) + _DENOISING_WEIGHT * error
 
     def _denoise(self, ids: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         """The encoder's output on these tokens with noise, and its relative squared error."""

@@ -24,6 +24,7 @@ from refimpl_torch.text.frozen_model import FrozenModel
 from refimpl_torch.text.vocabulary import Tokens, batch_by_length
 
 _RATE = 2.5e-4
+_FULL_RATE_WIDTH = 768  # a wider layer adds up more changes, so each must be smaller
 _WARM_UP_STEPS = 25
 _PRIOR_KEPT = 0.99
 _HELD_OUT_SHARE, _HELD_OUT_TOKENS = 0.1, 1024
@@ -98,10 +99,6 @@ class Trainer(ABC):
         noisy: Tensor = self.clipped[ids] + self.settings.sigma * self.clipped.new_tensor(noise)
         return noisy
 
-    def _model_loss(self, batch: Tokens, sent: Tensor) -> Tensor:
-        embed = self.model.vocabulary.embed
-        return self.model.loss(embed(batch, sent), embed(batch), batch.attention)
-
     def _batch(self, number: int) -> Tokens:
         epoch, place = divmod(number, len(self._batches))
         if epoch != self._epoch:
@@ -143,7 +140,7 @@ class CorrectionTrainer(Trainer):
                     self._model_loss(batch, mean + strength * correction)
                 )
         for weight in self.encoder.proj_down.parameters():
-            weight *= _STRENGTHS[np.nanargmin(losses)]
+            weight.mul_(_STRENGTHS[np.nanargmin(losses)])
         return super().finish()
 
     @torch.no_grad()
@@ -168,10 +165,15 @@ class CorrectionTrainer(Trainer):
 
     def _loss(self, number: int, rng: np.random.Generator) -> Tensor:
         gains = {"proj_up.weight": 1 / self.entry_size, "proj_down": self.entry_size}
-        self._set_rate(_RATE, number, self.settings.steps, gains)
+        peak = _RATE * min(1, _FULL_RATE_WIDTH / self.encoder.hidden_dim)
+        self._set_rate(peak, number, self.settings.steps, gains)
         batch = self._batch(number)
         mean = posterior_mean(self._noisy(batch.ids[batch.private], rng), self.shortlist)
         return self._model_loss(batch, mean + self._correction(mean))
+
+    def _model_loss(self, batch: Tokens, sent: Tensor) -> Tensor:
+        embed = self.model.vocabulary.embed
+        return self.model.prediction_loss(embed(batch, sent), embed(batch), batch.attention)
 
     def _correction(self, mean: Tensor) -> Tensor:
         correction: Tensor = self.encoder.proj_down(self.encoder.blocks(self.encoder.proj_up(mean)))
