@@ -333,7 +333,9 @@ def test_training_ends_better_than_the_posterior_mean(inputs, well_trained, name
     untrained = TextClient(encoder, seed=0)
     untrained.noise_layer.post_processor = encoder.posterior
     for sent in (client(texts), untrained(texts)):
-        losses.append(model.loss(sent["inputs_embeds"], vocabulary.embed(batch), batch.attention))
+        losses.append(
+            model.prediction_loss(sent["inputs_embeds"], vocabulary.embed(batch), batch.attention)
+        )
     assert losses[0] < losses[1]
 
 
@@ -418,8 +420,16 @@ def test_a_text_file_has_a_text_a_line(tmp_path):
     assert read_corpus(path, None) == (['one, "two', "th\u2028ree"], None)
 
 
+def test_a_real_model_gets_its_own_embeddings_back_from_faint_noise():
+    name, text = "sentence-transformers/all-MiniLM-L6-v2", "I lost my card yesterday"
+    client = TextClient.from_public_texts(["Where is my card?"], model=name, sigma=0.05, seed=0)
+    ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    table = client.noise_layer.post_processor.table
+    torch.testing.assert_close(client(text)["inputs_embeds"], table[ids])
+
+
 @pytest.mark.usefixtures("quick_attackers")
-@pytest.mark.thorough(name=["distilbert/distilgpt2"])
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name", ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"]
 )
