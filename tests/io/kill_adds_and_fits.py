@@ -50,7 +50,7 @@ def die_at(event_number, delay):
 
 
 def start(name, command, is_victim=False):
-    moment = dice.randint(3, 20), dice.choice([0, dice.uniform(0, 0.004), dice.uniform(0, 0.05)])
+    moment = dice.randint(2, 12), dice.choice([0, dice.uniform(0, 0.004), dice.uniform(0, 0.05)])
     if (child := os.fork()) == 0:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         os.dup2(os.open(f"{name}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
@@ -71,8 +71,8 @@ def command_of(name):
     return f"train {data} --epsilon 1 --steps 2 --budget budget -o {name}.safetensors"
 
 
-# It runs out shortly before the end, so the last fits compete for the last share.
-shares = max(4, KILLS // 2)
+# The run goes on until the budget is spent, so the last fits compete for the last share.
+shares = KILLS
 total = gaussian_epsilon(calibrate_mu(1, 1e-5) * (shares + 0.5) ** 0.5, 1e-5)
 write_rows("first", 60)
 for line in (
@@ -99,6 +99,7 @@ while running or tally["killed"] < KILLS or tally["refused"] < PROCESSES // 2:
     if ended[name] == "refused":
         assert "of the budget remains" in Path(f"{name}.log").read_text()
     if ended[name] == "killed":
+        tally["fits killed"] += not name.startswith("add")
         tally["killed with a store half written"] += bool(
             container.leftovers("store/model.safetensors")
         )
