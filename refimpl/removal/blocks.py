@@ -14,10 +14,10 @@ from refimpl.removal.solvers.effort import iteration_cost
 _ENTRIES_CPU = 2**20
 _ENTRIES_ACCELERATOR = 2**26
 _MIN_ROWS = 512
-_FEW_LOGITS = 2**18
+_TINY = 513  # up to here no other way is worth the choice
 _NARROW = 1537  # up to here a factorisation takes a fraction of a second
 _MOMENT_ITERATIONS = 4
-_LOGIT_COST = 4  # a logit, with what is computed from it, counts as this many entries of a row
+LOGIT_COST = 4  # a logit, with what is computed from it, counts as this many entries of a row
 
 
 class Block(NamedTuple):
@@ -67,24 +67,32 @@ class CoarseBlock(NamedTuple):
         return xp.astype(self.block.pull_back(rounded), residuals.dtype)
 
 
+def prefers_dual(rows: int, width: int) -> bool:
+    """Whether, under squared loss, to solve a rows × rows system and not a width × width one."""
+    return width > max(rows, _TINY)
+
+
 def keeps_moments(rows: int, width: int, classes: int) -> bool:
-    """Whether, under squared loss, width × width sums are cheaper than conjugate gradients."""
-    return width <= _NARROW or width**3 <= iteration_cost(rows, width, classes) * _MOMENT_ITERATIONS
+    """Whether, under squared loss, width × width sums are small and cheap beyond doubt."""
+    is_tall = width**3 <= iteration_cost(rows, width, classes) * _MOMENT_ITERATIONS
+    return (width <= _NARROW or is_tall) and not prefers_dual(rows, width)
 
 
-def keeps_logits(rows: int, width: int, classes: int) -> bool:
-    """Whether to hold every row's logits, which saves over half of an iteration's products."""
-    return rows * classes <= _FEW_LOGITS or _LOGIT_COST * classes <= width
+def moment_rows(rows: int, width: int) -> int:
+    """In a block. A removal sums one block's rows again, and then every block's sums."""
+    return _even_share(rows, max(2 * width, math.sqrt(100 * rows)))
 
 
 def block_rows(shape: tuple[int, ...], loss: str, accelerated: bool, classes: int = 1) -> int:
     rows, width = shape
     if loss == "squared" and keeps_moments(rows, width + 1, classes):
-        # A removal sums one block's rows again, and then every block's sums.
-        most = max(2 * width, math.sqrt(100 * rows))
-    else:  # a block's float64 copy should stay in a CPU's cache
-        entries = _ENTRIES_ACCELERATOR if accelerated else _ENTRIES_CPU
-        most = entries / max(width, _LOGIT_COST * classes)
+        return moment_rows(rows, width + 1)
+    # A block's float64 copy should stay in a CPU's cache.
+    entries = _ENTRIES_ACCELERATOR if accelerated else _ENTRIES_CPU
+    return _even_share(rows, entries / max(width, LOGIT_COST * classes))
+
+
+def _even_share(rows: int, most: float) -> int:
     return math.ceil(rows / math.ceil(rows / max(most, _MIN_ROWS)))
 
 
@@ -106,6 +114,19 @@ def into_blocks(x: Array, labels: Array, size: int, like: Array, bias: bool = Tr
             )
         )
     return blocks
+
+
+def merged(blocks: Sequence[Block], size: int) -> list[Block]:
+    """Blocks of about `size` rows or more, with every row at the position that it had."""
+    xp, (x, labels) = array_namespace(blocks[0].x), blocks[0]
+    groups = math.ceil(len(blocks) / math.ceil(size / x.shape[0]))
+    if (each := math.ceil(len(blocks) / groups)) == 1:
+        return list(blocks)
+    padded = [*blocks, *[Block(xp.zeros_like(x), xp.zeros_like(labels))] * (-len(blocks) % each)]
+    return [
+        Block(*(xp.concat(parts) for parts in zip(*padded[first : first + each], strict=True)))
+        for first in range(0, len(padded), each)
+    ]
 
 
 def erase(blocks: Sequence[Block], positions: Array) -> list[Block]:

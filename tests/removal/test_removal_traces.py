@@ -72,6 +72,7 @@ def test_memory_follows_the_checks_formula_and_not_rows_times_classes(blobs, mon
     rows, classes, estimates, peaks = 4000, 150, [], []
     x, y = blobs(rows, 1, classes)
     monkeypatch.setattr(limits, "require_memory", lambda size, *_: estimates.append(size))
+    monkeypatch.setattr(limits, "memory", lambda: 2**24)  # no room for what only saves time
     monkeypatch.setattr(blocks, "_ENTRIES_CPU", 2**17)
     model = RemovableClassifier(l2_reg=100, radius=1e-4, **settings)
     tracemalloc.start()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import pickle
 import tracemalloc
 from dataclasses import replace
@@ -12,12 +13,12 @@ from scipy.special import softmax
 
 from refimpl import ConvergenceError, RemovableClassifier, limits
 from refimpl.dispatch import backend_of
-from refimpl.removal import blocks, retained
+from refimpl.removal import blocks, memory, retained
 from refimpl.removal.blocks import CoarseBlock
 from refimpl.removal.objective import Objective
-from refimpl.removal.solvers import conjugate, effort, preconditioner, sampling
+from refimpl.removal.solvers import conjugate, effort, footprint, preconditioner, sampling, squared
 from refimpl.removal.solvers.spectrum import GramInverse
-from refimpl.removal.solvers.squared import WideSquaredSolver
+from refimpl.removal.solvers.squared import DualSolver, SquaredSolver, WideSquaredSolver
 
 each_loss = pytest.mark.parametrize("loss", ["logistic", "squared"])
 
@@ -37,6 +38,7 @@ def frugal(monkeypatch):
     """Small rows are treated as many and wide ones are."""
     monkeypatch.setattr(blocks, "keeps_moments", lambda *_: False)
     monkeypatch.setattr("refimpl.removal.solvers.squared.keeps_moments", lambda *_: False)
+    monkeypatch.setattr(squared, "direct_cost", lambda *_: math.inf)
     monkeypatch.setattr(preconditioner, "softmax_sizes", lambda *_: effort.Sizes(80, 6, 3, 12))
     monkeypatch.setattr("refimpl.removal.solvers.squared.squared_basis", lambda *_: 12)
 
@@ -67,9 +69,8 @@ def test_a_sample_and_a_thin_basis_reach_the_radius(library, unit_blobs, frugal,
 
 
 @each_loss
-def test_wide_rows_need_no_square_matrix(unit_blobs, loss, monkeypatch):
+def test_wide_rows_need_no_square_matrix(unit_blobs, loss):
     x, y = unit_blobs(40, width := 3000)
-    estimates = calls(monkeypatch, limits, "require_memory")
     tracemalloc.start()
     try:
         model = pickle.loads(pickle.dumps(RemovableClassifier(loss).fit(x, y)))
@@ -78,9 +79,116 @@ def test_wide_rows_need_no_square_matrix(unit_blobs, loss, monkeypatch):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < min(estimate for estimate, *_ in estimates)
     assert peak < 4 * width**2
     assert distance_bound(model, x[1:], y[1:], model._solver.w) <= radius
+
+
+@pytest.mark.thorough(library=["jax cpu"])
+def test_few_unscaled_rows_take_one_small_solve(library, blobs, monkeypatch):
+    x, y = blobs(515, 1100, 3)
+    solves = calls(monkeypatch, squared, "newton_step")
+    monkeypatch.setattr(blocks, "_ENTRIES_CPU", 1)  # two blocks, and a row of padding
+    model = RemovableClassifier("squared", class_weight={0: 3}).fit(library.array(x), y)
+    radius = model.forget([0, 514]).radius
+    assert [gram.shape for gram, *_ in solves] == [(516, 516)] * 2
+    products = library.host(model._solver.products)
+    for gone in (products[[0, 514]], products[:, [0, 514]]):
+        assert not any(gone.tobytes())
+    x, y, w = x[1:-1], y[1:-1], library.host(model._solver.w)
+    assert distance_bound(model, x, y, w, np.where(y == 0, 3, 1)) <= radius
+
+
+@pytest.mark.filterwarnings("ignore:on rows of norm")
+@pytest.mark.parametrize(("length", "solver"), [(30, DualSolver), (1e5, SquaredSolver)])
+def test_long_rows_that_repeat_with_other_labels_are_solved(unit_blobs, length, solver):
+    x, y = length * unit_blobs(5, 600)[0][np.arange(60) % 5], np.arange(60) % 3
+    model = RemovableClassifier("squared", radius=1e-3).fit(x, y)
+    radius = model.forget(0).radius
+    assert isinstance(model._solver, solver)
+    assert distance_bound(model, x[1:], y[1:], model._solver.w) <= radius
+
+
+@pytest.mark.parametrize(("rows", "exact"), [(100, DualSolver), (1540, SquaredSolver)])
+def test_iterations_that_do_not_pay_give_way(blobs, frugal, rows, exact, monkeypatch):
+    x, y = blobs(rows, 520, 3)
+    x *= np.logspace(-9, 1, 520, dtype=np.float32)
+    monkeypatch.setattr(blocks, "_ENTRIES_CPU", 1)
+    monkeypatch.setattr(squared, "direct_cost", lambda *_: 320)
+    iterations = calls(monkeypatch, GramInverse, "__call__")
+    model = RemovableClassifier("squared").fit(x, y)
+    assert isinstance(model._solver, exact)
+    assert 0 < len(iterations) < 160
+    radius = model.forget(rows - 1).radius
+    assert distance_bound(model, x[:-1], y[:-1], model._solver.w) <= radius
+
+
+def test_wide_sums_that_fall_short_give_way(unit_blobs, frugal, monkeypatch):
+    x, y = unit_blobs(100, 20)
+    monkeypatch.setattr(squared, "direct_cost", lambda *_: 0)
+    monkeypatch.setattr(squared, "newton_step", lambda gram, gradient, l2_reg: 0 * gradient)
+    model = RemovableClassifier("squared", l2_reg=1e-3).fit(x, y)
+    assert distance_bound(model, x, y, model._solver.w) <= model.certificate_.radius
+
+
+def test_a_removal_that_does_not_pay_gives_way(unit_blobs, frugal, monkeypatch):
+    x, y = unit_blobs(100, 20)
+    monkeypatch.setattr(squared, "direct_cost", lambda *_: 1e6)
+    model = RemovableClassifier("squared", l2_reg=1e-3).fit(x, y)
+    model._solver = replace(model._solver, patience=1)
+    radius = model.forget(0).radius
+    assert isinstance(model._solver, SquaredSolver)
+    assert distance_bound(model, x[1:], y[1:], model._solver.w) <= radius
+
+
+@pytest.mark.parametrize("shape", [(1500, 1538), (2500, 2049), (3400, 4097), (10**5, 8193)])
+def test_common_widths_are_solved_exactly(shape):
+    assert effort.direct_cost(*shape, 2) <= squared._DIRECT_ITERATIONS
+
+
+def test_merged_blocks_keep_each_rows_position():
+    x, labels = np.arange(1.0, 21)[:, None], np.arange(20)
+    merged = blocks.merged(blocks.into_blocks(x, labels, 4, x, bias=False), 9)
+    assert [len(block.x) for block in merged] == [12, 12]
+    assert np.concatenate([block.x[:, 0] for block in merged]).tolist() == [*x[:, 0], 0, 0, 0, 0]
+    assert np.concatenate([block.labels for block in merged])[:20].tolist() == labels.tolist()
+
+
+@pytest.mark.parametrize(
+    ("loss", "rows", "width", "classes"),
+    [("logistic", 300, 1500, 3), ("logistic", 600, 16, 200), ("squared", 700, 800, 3)],
+)
+def test_the_estimate_is_enough_and_not_far_too_much(
+    unit_blobs, loss, rows, width, classes, monkeypatch
+):
+    x, y = unit_blobs(rows, width, classes)
+    model = RemovableClassifier(loss, l2_reg=1e-3)
+    estimate = memory.needed(x, classes, model._check_settings())
+    monkeypatch.setattr(limits, "memory", lambda: estimate)
+    tracemalloc.start()
+    try:
+        model.fit(x, y).forget(0)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < estimate < 3 * peak + 2**25
+
+
+@each_loss
+def test_effort_is_cut_to_the_memory(loss, monkeypatch):
+    size = footprint.Footprint(loss, 2000, 4097, 10, 500, 4, 4)
+    assert size.base() + size.iterating() < 3e8
+    allowed = []
+    for room in (1e8, 6e8, 1e10):
+        monkeypatch.setattr(limits, "memory", lambda room=room: room)
+        allowed.append(size.affordable(effort.UTMOST))
+    assert effort.ROUGH == allowed[0] < allowed[1] < allowed[2] == effort.UTMOST
+    assert size.base() + size.iterating(allowed[1]) < 6e8
+
+
+def test_the_logits_of_many_classes_are_held_if_there_is_room(monkeypatch):
+    monkeypatch.setattr(limits, "memory", lambda: 2**30)
+    assert footprint.keeps_logits(3000, 65, 300)
+    assert not footprint.keeps_logits(30_000, 65, 300)
 
 
 def test_a_wide_radius_out_of_reach_is_an_error(unit_blobs, frugal):

@@ -39,6 +39,12 @@ def iteration_cost(rows: int, width: int, classes: int) -> float:
     return 4.0 * rows * width * max(classes, _FEW_CLASSES)
 
 
+def direct_cost(rows: int, width: int, classes: int) -> float:
+    """Of an exact solve of squared loss, in iterations: the smaller Gram matrix, and its LU."""
+    small, large = sorted((rows, width))
+    return 2 * small**2 * (large + small) / iteration_cost(rows, width, classes)
+
+
 def softmax_sizes(rows: int, width: int, classes: int, effort: float) -> Sizes:
     """A rough preconditioner reads only the sample, and any other reads every row."""
     iteration = max(iteration_cost(rows, width, classes), _NEGLIGIBLE)

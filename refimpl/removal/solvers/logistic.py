@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from refimpl.removal.blocks import keeps_logits
 from refimpl.removal.objective import Point
 from refimpl.removal.solvers import preconditioner
 from refimpl.removal.solvers.conjugate import ConjugateSolver
 from refimpl.removal.solvers.effort import ROUGH, THOROUGH, UTMOST
+from refimpl.removal.solvers.footprint import keeps_logits
 
 # Far from the optimum the curvature soon changes, so a rough preconditioner is all that pays.
 _ROUGH_ROUNDS = 5

@@ -5,25 +5,33 @@ row's class, ∇F(w) = (wG − B)/n + λw, and the Hessian is G/n + λI. The sum
 block by block, and a block that loses a row is summed again. Subtracting the row would be quicker,
 but would leave its rounding error in the gradient that the certificate rests on.
 
-Those sums cost the square of the width, and the step its cube. Where that is more than conjugate
-gradients cost, `WideSquaredSolver` takes over, and measures the gradient from the rows themselves.
+Those sums cost the square of the width, and the step its cube. With fewer rows than that,
+`DualSolver` solves a rows × rows system. If both are large, `WideSquaredSolver` tries conjugate
+gradients first. These two measure the gradient from the rows themselves.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 from array_api_compat import array_namespace, device
 
-from refimpl.dispatch import Array, kernel
-from refimpl.removal.blocks import Block, erase, keeps_moments
+from refimpl.dispatch import Array, constant, kernel
+from refimpl.removal.blocks import Block, erase, keeps_moments, merged, moment_rows, prefers_dual
 from refimpl.removal.objective import Objective, Point, indicators, norm, weighted
 from refimpl.removal.solvers.conjugate import ConjugateSolver
 from refimpl.removal.solvers.convergence import ConvergenceError
-from refimpl.removal.solvers.effort import ROUGH, UTMOST, squared_basis
+from refimpl.removal.solvers.effort import ROUGH, UTMOST, direct_cost, squared_basis
+from refimpl.removal.solvers.footprint import Footprint
 from refimpl.removal.solvers.spectrum import GramInverse
 
 _REFINEMENTS = 8
+_DIRECT_ITERATIONS = 300  # what a fit by conjugate gradients costs on well-scaled rows
+_PATIENCE = 0.5  # of the exact solve's cost
+_COLUMNS = 1024
 
 
 class Moments(NamedTuple):
@@ -54,26 +62,33 @@ class SquaredSolver:
     moments: list[Moments]
     w: Array
 
-    @classmethod
-    def solve(
-        cls, objective: Objective, radius: float, start: Array
-    ) -> "SquaredSolver | WideSquaredSolver":
-        (classes, width), c = start.shape, objective.class_weights
-        if not keeps_moments(objective.count, width, classes):
+    @staticmethod
+    def solve(objective: Objective, radius: float, start: Array) -> "Solver":
+        """By whichever solver suits the rows' shape and the memory."""
+        (classes, width), count = start.shape, objective.count
+        if keeps_moments(count, width, classes):
+            return _by_moments(objective, radius, start)
+        size = Footprint.of(objective, classes, start.dtype)
+        is_dual = prefers_dual(count, width)
+        needed = size.dual() if is_dual else size.moments()
+        if not size.affords(needed) and needed > size._replace(working=4).iterating():
             return WideSquaredSolver.solve(objective, radius, start)
-        moments = [Moments.of(block, classes, c) for block in objective.batches]
-        return cls(objective, radius, moments, start).minimised()
+        if (cost := direct_cost(count, width, classes)) > _DIRECT_ITERATIONS:
+            with suppress(ConvergenceError):
+                return WideSquaredSolver.solve(objective, radius, start, _PATIENCE * cost)
+        return _exactly(objective, radius, start)
 
     def prepared(self) -> "SquaredSolver":
         return self
 
     def without(self, positions: Array) -> "SquaredSolver":
-        blocks = erase(self.objective.batches, positions)
+        rest = _without(self.objective, positions)
         moments = [
             kept if new is old else Moments.of(new, self.w.shape[0], self.objective.class_weights)
-            for new, old, kept in zip(blocks, self.objective.batches, self.moments, strict=True)
+            for new, old, kept in zip(
+                rest.batches, self.objective.batches, self.moments, strict=True
+            )
         ]
-        rest = replace(self.objective, batches=blocks, count=self.objective.count - len(positions))
         return replace(self, objective=rest, moments=moments).minimised()
 
     def minimised(self) -> "SquaredSolver":
@@ -92,7 +107,86 @@ class SquaredSolver:
         raise ConvergenceError.short_of(self.radius, bound)
 
 
+@dataclass(frozen=True)
+class DualSolver:
+    """With Z the rows times √c, and T their targets times √c, the optimum is T(ZZᵀ + nλI)⁻¹Z."""
+
+    objective: Objective
+    radius: float
+    products: Array
+    """ZZᵀ in float64, with zeros for absent rows."""
+    w: Array
+
+    @classmethod
+    def solve(cls, objective: Objective, radius: float, start: Array) -> "Solver":
+        xp, width = array_namespace(start), start.shape[1]
+        labels = xp.concat([block.labels for block in objective.batches])
+        products: Array = 0
+        for first in range(0, width, _COLUMNS):  # so that no float64 copy of the rows is held
+            x = xp.concat([b.x[:, first : min(first + _COLUMNS, width)] for b in objective.batches])
+            z = Block(x, labels).cast(xp.float64).stretched(objective.class_weights).x
+            products += z @ z.mT
+        return cls(replace(objective, keeps_logits=False), radius, products, start).minimised()
+
+    def prepared(self) -> "DualSolver":
+        return self
+
+    def without(self, positions: Array) -> "Solver":
+        xp = array_namespace(self.w)
+        keep = constant(~np.isin(np.arange(self.products.shape[0]), positions), self.w, xp.bool)
+        products = xp.where(keep[:, None] & keep, self.products, 0)
+        rest = _without(self.objective, positions)
+        return replace(self, objective=rest, products=products).minimised()
+
+    def minimised(self) -> "Solver":
+        xp, objective, classes = array_namespace(self.w), self.objective, self.w.shape[0]
+        labels = xp.concat([block.labels for block in objective.batches])
+        targets = indicators(labels, classes, xp.float64)
+        w = self._fitted(weighted(targets, labels, objective.class_weights, power=0.5))
+        bound = math.inf
+        for _ in range(_REFINEMENTS):
+            point = objective.measure(w)
+            before, bound = bound, objective.distance_bound(point)
+            if bound <= self.radius:
+                return replace(self, w=w)
+            if not bound < before / 2:
+                break
+            # A Newton step, by Woodbury's identity, to repair rounding.
+            along = xp.concat([block.logits(point.gradient) for block in self._rows()], axis=1)
+            w = w - (point.gradient - self._fitted(along)) / objective.l2_reg
+        # Long rows that depend on each other cancel here, and not in the width × width sums.
+        size = Footprint.of(objective, classes, xp.float64)
+        if size.affords(size.dual() + size.moments()):
+            with suppress(ConvergenceError):
+                return _by_moments(objective, self.radius, self.w)
+        return WideSquaredSolver.solve(objective, self.radius, self.w)
+
+    def _rows(self) -> Iterator[Block]:
+        c = self.objective.class_weights
+        return (block.cast(self.w.dtype).stretched(c) for block in self.objective.batches)
+
+    def _fitted(self, targets: Array) -> Array:
+        """targets · (ZZᵀ + nλI)⁻¹Z."""
+        ridge, size = (
+            self.objective.count * self.objective.l2_reg,
+            self.objective.batches[0].x.shape[0],
+        )
+        shares = newton_step(self.products, targets, ridge)
+        return sum(
+            block.pull_back(shares[:, number * size : (number + 1) * size])
+            for number, block in enumerate(self._rows())
+        )
+
+
 class WideSquaredSolver(ConjugateSolver):
+    def without(self, positions: Array) -> Any:
+        try:
+            return super().without(positions)
+        except ConvergenceError:
+            if self.patience == math.inf:  # there is no room for an exact solve
+                raise
+        return _exactly(_without(self.objective, positions), self.radius, self.w)
+
     @staticmethod
     def _keeps_logits(rows: int, classes: int, width: int) -> bool:
         return False
@@ -110,6 +204,30 @@ class WideSquaredSolver(ConjugateSolver):
             objective.l2_reg,
             squared_basis(objective.count, width, classes, effort),
         )
+
+
+Solver = SquaredSolver | DualSolver | WideSquaredSolver
+
+
+def _exactly(objective: Objective, radius: float, start: Array) -> Solver:
+    if prefers_dual(objective.count, start.shape[1]):
+        return DualSolver.solve(objective, radius, start)
+    with suppress(ConvergenceError):
+        return _by_moments(objective, radius, start)
+    # The sums' rounding can hide a gradient that the rows themselves would show to be small.
+    return WideSquaredSolver.solve(objective, radius, start)
+
+
+def _by_moments(objective: Objective, radius: float, start: Array) -> SquaredSolver:
+    classes, width = start.shape
+    blocks = merged(objective.batches, moment_rows(objective.count, width))
+    moments = [Moments.of(block, classes, objective.class_weights) for block in blocks]
+    return SquaredSolver(replace(objective, batches=blocks), radius, moments, start).minimised()
+
+
+def _without(objective: Objective, positions: Array) -> Objective:
+    blocks = erase(objective.batches, positions)
+    return replace(objective, batches=blocks, count=objective.count - len(positions))
 
 
 def solve_unregularised(blocks: Sequence[Block], count: int, start: Array) -> Array:
