@@ -7,7 +7,7 @@ weights, the posterior mean, is the estimate from z with the least squared error
 All of this is post-processing: it reads z, and otherwise only what is public.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -43,14 +43,14 @@ def token_prior(counts: Array) -> Array:
     return smoothed / smoothed.sum()
 
 
-def posterior_mean(noisy: Array, mixture: Mixture) -> Array:
+def posterior_mean(noisy: Array, mixture: Mixture, at_once: bool = False) -> Array:
     """The expected embedding under each of at least one row. With σ = 0 it is the row itself."""
     xp = array_namespace(noisy)
-    means = [weighted_mean(part, mixture.table) for part in log_weights(noisy, mixture)]
+    means = [weighted_mean(part, mixture.table) for part in log_weights(noisy, mixture, at_once)]
     return xp.where(mixture.sigma > 0, xp.concat(means), noisy)
 
 
-def log_weights(noisy: Array, mixture: Mixture) -> Iterator[Array]:
+def log_weights(noisy: Array, mixture: Mixture, at_once: bool = False) -> Iterator[Array]:
     """Each token's log weight, up to a term in the row alone, for a few rows at a time."""
     xp, count = array_namespace(noisy), noisy.shape[0]
     table, log_prior, sigma, max_norm = mixture
@@ -59,8 +59,11 @@ def log_weights(noisy: Array, mixture: Mixture) -> Iterator[Array]:
     precision = 1 / xp.clip(sigma * sigma, _MIN_VARIANCE)
     slope, offset = precision * shrink, log_prior - precision * (shrink * norms) ** 2 / 2
     size = max(1, _SCORES_AT_A_TIME // table.shape[0])
-    for start in range(0, count, size):
-        yield noisy[start : min(start + size, count), :] @ table.mT * slope + offset
+    parts: Iterable[Array] = [noisy]
+    if not at_once:
+        parts = (noisy[start : min(start + size, count), :] for start in range(0, count, size))
+    for part in parts:
+        yield part @ table.mT * slope + offset
 
 
 def weighted_mean(logits: Array, table: Array) -> Array:

@@ -117,3 +117,13 @@ def test_a_malformed_file(tmp_path, change, message):
     container.write(path, contents)
     with pytest.raises(ValueError, match=message):
         refimpl.load(path)
+
+
+def test_the_module_exports_for_any_number_of_rows():
+    torch = pytest.importorskip("torch")
+    from refimpl_torch.encoder.posterior import PosteriorMean
+
+    module = PosteriorMean(Mixture.of(torch.tensor(TABLE), PRIOR, SIGMA, MAX_NORM))
+    x, rows = torch.tensor(TABLE), ({0: torch.export.Dim("rows")},)
+    exported = torch.export.export(module, (x[:2],), dynamic_shapes=rows).module()
+    torch.testing.assert_close(exported(x), module(x))

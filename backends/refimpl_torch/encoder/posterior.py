@@ -30,5 +30,7 @@ class PosteriorMean(PostProcessor):
         # Half precision cannot tell the large scores of two close tokens apart.
         dtype: torch.dtype = working_dtype(self.table)
         mixture = Mixture(*(getattr(self, name).to(dtype) for name in Mixture._fields))
-        mean: Tensor = posterior_mean(input.reshape(-1, input.shape[-1]).to(dtype), mixture)
+        rows = input.reshape(-1, input.shape[-1]).to(dtype)
+        # A loop over the rows would fix their number in an exported graph.
+        mean: Tensor = posterior_mean(rows, mixture, at_once=torch.compiler.is_exporting())
         return mean.reshape(input.shape).to(input.dtype)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -19,6 +20,8 @@ from refimpl_torch.text.language_model import load_language_model
 from refimpl_torch.text.pooled_audit import audit_blind, audit_codebook, audit_pooled
 from refimpl_torch.text.token_audit import TokenAudit
 from refimpl_torch.text.vocabulary import checked_texts
+
+_USUAL_OVERLAP = 0.05  # different people do write the same short texts
 
 
 @torch.inference_mode(False)  # the attackers are trained, whatever the caller's mode
@@ -117,6 +120,8 @@ def audit_encoder(
     frozen = load_model(model, task, device)
     if labels is not None and frozen.task != "sentence":
         raise ValueError("a label needs a sentence encoder, but this is a causal language model")
+    if epsilons and frozen.task != "sentence":
+        raise ValueError("a codebook needs a sentence encoder, but this is a causal language model")
     reader = None if language_model is None else load_language_model(language_model, device)
     by_sigma = {}
     for encoder, trained_for in loaded:
@@ -129,6 +134,7 @@ def audit_encoder(
 
     public = Corpus(frozen.vocabulary.tokenise(public_texts, "cut"), public_labels)
     test = Corpus(frozen.vocabulary.tokenise([texts[row] for row in rows], "cut"), labels)
+    _warn_of_overlap(test, public)
     auditor = Auditor(frozen, public, test, delta, steps, seed)
     if frozen.task != "sentence":
         pooled_sigmas = epsilons = []
@@ -158,6 +164,18 @@ def audit_encoder(
         blind=audit_blind(auditor) if pooled_sigmas or epsilons else None,
         language_model=reader.name if reader else None,
     )
+
+
+def _warn_of_overlap(test: Corpus, public: Corpus) -> None:
+    known = {tuple(text.ids.tolist()) for text in public.texts}
+    count = sum(tuple(text.ids.tolist()) in known for text in test.texts)
+    if count > _USUAL_OVERLAP * len(test.texts):
+        warnings.warn(
+            f"{count} of the {len(test.texts)} audited texts are among the public texts, which the "
+            "attackers and the classifier learn by heart; both the leak and the utility will be "
+            "higher than on new texts",
+            stacklevel=4,
+        )
 
 
 def _can_fit_codebook(public: Corpus) -> bool:

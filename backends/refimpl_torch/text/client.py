@@ -33,7 +33,8 @@ class TextClient:
         The host's model, as a hub name or a folder; by default the encoder's. Only
         its tokenizer and token embeddings are kept.
     sigma
-        The noise on each entry; by default the encoder's. Set it if the host gave you the encoder.
+        The noise on each entry; by default the encoder's. If the host gave you the encoder, set
+        both this and `model`, and check `epsilon`: its file could name any σ and any embeddings.
     seed
         An integer repeats a run. Whoever knows or guesses it can subtract the noise.
     padding_side
@@ -60,6 +61,8 @@ class TextClient:
         device: str | torch.device = "cpu",
     ) -> None:
         _check_side(padding_side)
+        if encoder is None:
+            raise TypeError("to do without an encoder, call TextClient.from_public_texts")
         network, trained_for = load_trained(encoder, device)
         sigma = trained_for.sigma if sigma is None else sigma
         self.noise_layer = NoiseLayer(sigma, trained_for.max_norm, network, seed)

@@ -1,9 +1,10 @@
 """The audit of a client who runs the model itself, and sends one vector for a whole text.
 
-Pooled noise and the codebook face the same attacker, so that their figures can be compared.
+Pooled noise and the codebook face the same attackers, so that their figures can be compared.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ from refimpl_torch.text.probe import BATCH, fit_probe, one_hot, with_noise
 
 # Returns some of the public texts' indices, and what a client would send for each.
 Examples = Callable[[], tuple[Array, Tensor]]
+_SPREADS = (0.01, 0.03, 0.1)  # guesses at the variance between similar texts of unit norm
 
 
 @torch.no_grad()
@@ -35,7 +37,7 @@ def audit_pooled(auditor: Auditor, sigma: float) -> PooledResult:
     layer = NoiseLayer(sigma, 1.0, seed=int(rng.integers(2**63)))
     sent = layer(auditor.clean)
     examples = _examples(auditor, lambda x: with_noise(x, sigma, rng), rng)
-    recovered = _tokens_found(auditor, sent, examples)
+    recovered = _tokens_found(auditor, sent, examples, sigma)
     head = None if auditor.public.labels is None else _noisy_head(auditor, examples)
     return PooledResult(sigma, layer.epsilon(auditor.delta), recovered, auditor.utility(sent, head))
 
@@ -74,17 +76,26 @@ def _examples(
     return examples
 
 
-def _tokens_found(auditor: Auditor, sent: Tensor, examples: Examples) -> float:
-    """This attacker sends the public texts through the mechanism, and learns their tokens."""
+def _tokens_found(auditor: Auditor, sent: Tensor, examples: Examples, sigma: float = 0.0) -> float:
+    """By the best of the attackers, each of whom scores every token of the public texts."""
     bags = auditor.public_bags[:, auditor.known]
 
     def draw() -> tuple[Tensor, Tensor]:
         rows, vectors = examples()
         return vectors, nn.functional.normalize(vectors.new_tensor(bags[rows].toarray()), p=1)
 
-    probe, most = fit_probe(draw, auditor.steps), min(max(auditor.lengths), len(auditor.known))
-    best = torch.cat([probe(part).topk(most).indices for part in sent.split(BATCH)])
-    return auditor.found(auditor.known[to_host(best)])
+    def by_neighbours(vectors: Tensor, variance: float) -> Tensor:
+        """As if the text's embedding were a public one plus Gaussian noise."""
+        weights = (vectors @ auditor.public_embeddings.mT / variance).softmax(1)
+        return vectors.new_tensor(to_host(weights) @ bags)
+
+    def found(score: Callable[[Tensor], Tensor]) -> float:
+        most = min(max(auditor.lengths), len(auditor.known))
+        best = torch.cat([score(part).topk(most).indices for part in sent.split(BATCH)])
+        return auditor.found(auditor.known[to_host(best)])
+
+    neighbours = (partial(by_neighbours, variance=sigma**2 + spread) for spread in _SPREADS)
+    return max(map(found, [fit_probe(draw, auditor.steps), *neighbours]))
 
 
 def _noisy_head(auditor: Auditor, examples: Examples) -> Head:

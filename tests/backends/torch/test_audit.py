@@ -15,13 +15,14 @@ pytest.importorskip("torch")
 pytest.importorskip("sentence_transformers")
 
 from refimpl_torch import audit_encoder
-from refimpl_torch.text import probe
+from refimpl_torch.text import pooled_audit, probe
 from tests.backends.torch.tiny_text import save_model
 
 # Three sentences with no word in common but the first, so context and the label tell the rest.
 SENTENCES = ["w0 w1 w2 w3 w4", "w0 w5 w6 w7 w8", "w0 w9 w10 w11 w12"]
 KINDS = np.array([0, 0, 1, 2] * 10)
 TEXTS = [SENTENCES[kind] for kind in KINDS]
+pytestmark = pytest.mark.filterwarnings("ignore:.*audited texts are among the public")
 ONLY_TOKENS = {"sigmas": [0.8], "pooled_sigmas": [], "steps": 1, "seed": 0}
 
 
@@ -39,7 +40,8 @@ def quick_attackers(monkeypatch):
 
 
 def test_context_reads_more_and_leads_the_report(models):
-    report = audit_encoder(None, TEXTS, TEXTS, model=models / "bert", **ONLY_TOKENS)
+    with pytest.warns(UserWarning, match="40 of the 40 audited texts are among the public"):
+        report = audit_encoder(None, TEXTS, TEXTS, model=models / "bert", **ONLY_TOKENS)
     (result,) = report.per_token
     assert result.strongest == result.context > result.best_guess + 0.2
     assert result.found >= result.context
@@ -52,6 +54,21 @@ def test_the_attackers_learn_nothing_from_the_audited_texts(models):
     public = [" ".join(reversed(text.split())) for text in TEXTS]
     (result,) = audit_encoder(None, TEXTS, public, model=models / "bert", **ONLY_TOKENS).per_token
     assert result.strongest >= result.best_guess > result.context + 0.1
+
+
+def test_the_nearest_public_texts_give_the_tokens_away_with_no_training(models, monkeypatch):
+    def silent(draw, steps):
+        return lambda vectors: vectors.new_zeros((len(vectors), draw()[1].shape[1]))
+
+    monkeypatch.setattr(pooled_audit, "fit_probe", silent)
+    settings = ONLY_TOKENS | {"pooled_sigmas": [1e-3], "codebook_epsilons": []}
+    report = audit_encoder(None, TEXTS, TEXTS, model=models / "bert", **settings)
+    assert report.pooled[0].recovered > report.blind.found + 0.2
+
+
+def test_a_codebook_is_refused_for_a_causal_model(models):
+    with pytest.raises(ValueError, match="a codebook needs a sentence encoder"):
+        audit_encoder(None, TEXTS, TEXTS, model=models / "gpt", codebook_epsilons=[8], sigmas=[1])
 
 
 def test_the_command_takes_a_language_model_and_codebooks(models, tmp_path, capsys):
