@@ -36,13 +36,16 @@ def speed(setup: Setup) -> None:
         "Guo's step, ours, float64": _our_guo_step(data, w),
         "LogisticRegression, defaults": lambda: default.fit(x, y),
         "the same on one thread": _on_one_thread(lambda: default.fit(x, y)),
-        f"{solver} to the radius": lambda: exact.fit(ones, y),
-        f"{solver} on one thread": _on_one_thread(lambda: exact.fit(ones, y)),
+        f"{solver} to the radius, on one thread": _on_one_thread(lambda: exact.fit(ones, y)),
     }
-    _compare(data, "logistic", peers, rounds=5)
+    _compare(data, "logistic", peers, rounds=3)
 
-    ridge, targets = Ridge(alpha=1 / strength), np.eye(data.classes, dtype=np.float32)[y]
-    peers = {
+
+def squared_speed(setup: Setup) -> None:
+    data = setup.datasets[0]
+    x, y = data.x[1:], data.y[1:]
+    ridge, targets = Ridge(alpha=len(x) * L2_REG), np.eye(data.classes, dtype=np.float32)[y]
+    peers: dict[str, Callable[[], object]] = {
         "Ridge": lambda: ridge.fit(x, targets),
         "Ridge on one thread": _on_one_thread(lambda: ridge.fit(x, targets)),
     }
@@ -102,9 +105,12 @@ def _quickest_to_the_radius(ones: np.ndarray, y: np.ndarray, strength: float) ->
     objective = Objective(
         into_blocks(ones, y, len(y), ones, bias=False), len(y), "logistic", L2_REG
     )
-    found = {}
+    found: dict[tuple[str, float], float] = {}
     for solver in ("lbfgs", "newton-cg"):
+        loosest = np.inf
         for tolerance in (3e-8, 1e-8, 3e-9, 1e-9, 3e-10, 1e-10, 1e-11):
+            if tolerance > loosest:
+                continue
             model = LogisticRegression(
                 C=strength, solver=solver, tol=tolerance, max_iter=10_000, fit_intercept=False
             )
@@ -112,7 +118,10 @@ def _quickest_to_the_radius(ones: np.ndarray, y: np.ndarray, strength: float) ->
             reached = objective.distance_bound(objective.measure(model.coef_))
             if reached <= radius:
                 found[solver, tolerance] = took
+            if reached <= radius or took > min(found.values(), default=np.inf):
                 break
+            # The radius falls about as the tolerance does, so skip those that are far too loose.
+            loosest = max(3 * tolerance * radius / reached, 1e-11)
         else:
             print(f"\n{solver} stops at a radius of {reached:.2g} in {took:.1f} s")
     return min(found, key=found.__getitem__)

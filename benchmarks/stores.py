@@ -52,14 +52,21 @@ def embedded(setup: Setup) -> None:
 
 def large(setup: Setup) -> None:
     heading("Forgetting one of many rows, or of wide ones, in 10 classes", _COLUMNS)
-    for rows, width, loss in (
-        (2000, 4096, "logistic"),
-        (2000, 4096, "squared"),
-        (100_000, 384, "logistic"),
-    ):
+    for rows, width in ((2000, 4096), (100_000, 384)):
         x, y = synthetic(rows, width, 10, seed=0)
         x /= np.linalg.norm(x, axis=1, keepdims=True)
-        compare(f"{rows:,} × {width:,}", x, y, loss, disk=3, memory=5)
+        compare(f"{rows:,} × {width:,}", x, y, disk=3, memory=5)
+
+
+def squared(setup: Setup) -> None:
+    heading("Forgetting one wide row under squared loss, in 10 classes", _COLUMNS)
+    x, y = synthetic(2000, 4096, 10, seed=0)
+    x /= np.linalg.norm(x, axis=1, keepdims=True)
+    compare("2,000 × 4,096", x, y, "squared", disk=3, memory=5)
+    for rows, width in ((1500, 2048), (2500, 2048)):
+        x, y = synthetic(rows, width, 10, seed=0)
+        x *= 30 / np.linalg.norm(x, axis=1, keepdims=True)
+        compare(f"{rows:,} × {width:,}, norm 30", x, y, "squared", disk=3, memory=5)
 
 
 def compare(
