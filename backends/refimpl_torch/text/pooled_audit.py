@@ -95,7 +95,7 @@ def _tokens_found(auditor: Auditor, sent: Tensor, examples: Examples, sigma: flo
         return auditor.found(auditor.known[to_host(best)])
 
     neighbours = (partial(by_neighbours, variance=sigma**2 + spread) for spread in _SPREADS)
-    return max(map(found, [fit_probe(draw, auditor.steps), *neighbours]))
+    return max(found(fit_probe(draw, auditor.steps)), *map(found, neighbours))
 
 
 def _noisy_head(auditor: Auditor, examples: Examples) -> Head:
