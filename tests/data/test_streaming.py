@@ -226,9 +226,9 @@ def test_auto_is_refused_if_the_noise_on_the_count_could_make_it_whiten(monkeypa
 
 
 def test_a_removable_fit_that_cannot_fit_is_refused(monkeypatch):
-    monkeypatch.setattr(limits, "memory", lambda: 2e8)
+    monkeypatch.setattr(limits, "memory", lambda: 5e7)  # less than two copies of the rows
     with pytest.raises(MemoryError, match=r"width 4,000 .* narrower rows"):
-        RemovableClassifier().fit(np.ones((4, 4000)), Y)
+        RemovableClassifier().fit(np.ones((1000, 4000)), np.arange(1000) % 2)
 
 
 @pytest.mark.parametrize("spooled", [False, True])

@@ -63,7 +63,7 @@ def inexact_products(code):
 WITHOUT_PRODUCTS = {
     *("centred_unit_rows", "row_norms", "square_sums", "unit_offsets", "unit_rows"),
     *("adam_step", "momentum_step", "noisy_value", "operand", "round_weights", "settled"),
-    *("softmax_change", "softmax_curvature", "softmax_probabilities"),
+    *("softmax_change", "softmax_curvature", "softmax_nudge", "softmax_probabilities"),
     *("newton_step", "solve_ridge"),
 }
 
