@@ -135,6 +135,13 @@ def leftovers(path: str | os.PathLike[str]) -> list[Path]:
     return list(target.parent.glob(f"{_temporary_prefix(target)}*.tmp"))
 
 
+def too_new(path: str | os.PathLike[str], version: int | str) -> ValueError:
+    return ValueError(
+        f"{path} has format version {version}, but this release reads up to version "
+        f"{FORMAT_VERSION}; upgrade refimpl"
+    )
+
+
 def _temporary_prefix(target: Path) -> str:
     # A hash, since the name itself may already be as long as the file system allows.
     return f".refimpl-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:12]}-"
@@ -144,10 +151,7 @@ def _check_version(path: str | os.PathLike[str], metadata: dict[str, str]) -> No
     if "format_version" not in metadata or "kind" not in metadata:
         raise ValueError(f"{path} was not saved by refimpl: it has no format_version and kind")
     if metadata["format_version"] not in map(str, range(1, FORMAT_VERSION + 1)):
-        raise ValueError(
-            f"{path} has format version {metadata['format_version']}, but this release reads "
-            f"up to version {FORMAT_VERSION}; upgrade refimpl"
-        )
+        raise too_new(path, metadata["format_version"])
 
 
 def _digest(tensors: dict[str, Any], metadata: dict[str, str]) -> str:

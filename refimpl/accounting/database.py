@@ -82,10 +82,7 @@ def _begin(database: sqlite3.Connection, path: Path, write: bool) -> bool:
             return False
         raise
     if version > container.FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, but this release reads up to version "
-            f"{container.FORMAT_VERSION}; upgrade refimpl"
-        )
+        raise container.too_new(path, version)
     return True
 
 

@@ -2,14 +2,12 @@
 
 import argparse
 import warnings
-from dataclasses import replace
 
 from refimpl import RemovableClassifier
 from refimpl.cli import editing, options, output, placement, sources
 from refimpl.data.inputs import class_indices
 from refimpl.io.data import UNNAMED
-from refimpl.io.embedder import DEFAULT_EMBEDDER
-from refimpl.io.source import Source, request_for
+from refimpl.io.source import Source
 from refimpl.linear.head import file_columns
 from refimpl.removal.additions import copies
 from refimpl.removal.estimator import note_ignored_index, state_of
@@ -67,17 +65,14 @@ def _open(args: argparse.Namespace, model: RemovableClassifier) -> Source:
     group = columns.get("id") if args.id is None else args.id
     if group is None and not state_of(model).numbered:
         raise ValueError(f"{args.store} was made in Python, so name the column of ids with --id")
-    embedder = args.embedder or columns.get("embedder", DEFAULT_EMBEDDER)
-    if embedder != columns.get("embedder", embedder):
+    if args.embedder and args.embedder != columns.get("embedder", args.embedder):
         warnings.warn(
-            f"the store's rows were embedded by {columns['embedder']}, so {embedder} must be a "
-            "copy of that model",
+            f"the store's rows were embedded by {columns['embedder']}, so {args.embedder} must be "
+            "a copy of that model",
             stacklevel=1,
         )
-    # The reader matches the names itself.
-    warnings.filterwarnings("ignore", "X does not have valid feature names")
-    request = request_for(model, sources.request(args, args.label or UNNAMED, group=group))
-    return sources.open_data(args, replace(request, for_fit=True), embedder, for_store=True)
+    label = args.label or UNNAMED
+    return sources.open_data_for(model, args, label, group, private=True, for_store=True)
 
 
 def _as_stored(args: argparse.Namespace, ids: list[Id], known: set[Id]) -> list[Id]:

@@ -3,10 +3,9 @@
 import argparse
 import math
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from refimpl import Budget, Estimate, PrivateClassifier, PrivateScore
+from refimpl import Estimate, PrivateClassifier, PrivateScore
 from refimpl.cli import options, output, placement, sources
 from refimpl.io.data import UNNAMED
 from refimpl.linear.head import file_columns
@@ -26,9 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="spend this on accuracy, recall, coverage and precision that are private for DATA",
     )
     private.add_argument("--delta", type=float, help="default: the model's")
-    private.add_argument(
-        "--budget", type=Path, metavar="PATH", help="pay from this `refimpl budget create` file"
-    )
+    options.add_budget(private)
     unit = private.add_mutually_exclusive_group()
     unit.add_argument(
         "--group",
@@ -69,7 +66,7 @@ def exact(accuracy: float) -> dict[str, object]:
 
 
 def _run_privately(args: argparse.Namespace) -> None:
-    budget = None if args.budget is None else Budget.open(args.budget, name=str(args.model))
+    budget = options.budget(args, paying_for=args.model)
     model = sources.open_model(args)
     if not isinstance(model, PrivateClassifier):
         raise ValueError(

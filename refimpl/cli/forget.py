@@ -41,11 +41,10 @@ def run(args: argparse.Namespace) -> None:
         with editing.certifying(args, "the ids were forgotten", advice) as model:
             erased = forgotten(model.ledger_)
             asked = request = as_stored(names, {*model.ids_, *erased})
-            if args.skip_unknown:
-                request = _held(asked, model)
-            if not args.skip_unknown or not request:
-                again = [name for name in asked if name in erased or not args.skip_unknown]
-                earlier = certificates_of(again, model.ledger_)
+            if not args.skip_unknown:
+                earlier = certificates_of(asked, model.ledger_)
+            elif not (request := _held(asked, model)):
+                earlier = certificates_of([name for name in asked if name in erased], model.ledger_)
             model.forget(request)
     except BaseException:
         with suppress(OSError, ValueError):  # the error says which certificate it is

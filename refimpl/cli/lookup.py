@@ -3,10 +3,11 @@
 import argparse
 from pathlib import Path
 
-from refimpl import RemovableClassifier, container
+from refimpl import container
 from refimpl.cli import options, output
 from refimpl.io.store import model_file
 from refimpl.removal import ledger
+from refimpl.removal.estimator import load_checked
 from refimpl.removal.ids import as_stored
 from refimpl.removal.private_models import PrivateModel, epsilon_together
 from refimpl.removal.retained import spelling
@@ -25,8 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    model = RemovableClassifier.load(model_file(args.store))
-    model.check_records()
+    model = load_checked(model_file(args.store), backend=None)
     entries, ids, erased = model.ledger_, model.ids_, ledger.forgotten(model.ledger_)
     (name,) = as_stored([args.name], known := {*ids, *erased})
     alike = [other for other in known if other != name and spelling(other) == spelling(name)]

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from refimpl import Budget
 from refimpl.dispatch import BACKEND_NAMES
 from refimpl.training.pipeline import METHODS
 
@@ -84,6 +85,16 @@ def add_store(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "store", type=Path, metavar="STORE", help="a folder from `refimpl train --removable`"
     )
+
+
+def add_budget(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--budget", type=Path, metavar="PATH", help="pay from this `refimpl budget create` file"
+    )
+
+
+def budget(args: argparse.Namespace, paying_for: Path) -> Budget | None:
+    return None if args.budget is None else Budget.open(args.budget, name=str(paying_for))
 
 
 def add_sign(parser: argparse._ActionsContainer) -> None:

@@ -115,10 +115,10 @@ def _plain(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key}={_plain(item)}" for key, item in value.items())
     if isinstance(value, list | tuple):
-        return ", ".join(map(_printable, value))
-    return f"{value:.6g}" if isinstance(value, float) else _printable(value)
+        return ", ".join(map(printable, value))
+    return f"{value:.6g}" if isinstance(value, float) else printable(value)
 
 
-def _printable(value: Any) -> str:
+def printable(value: Any) -> str:
     """A name from someone else's file must not forge a line, or command the terminal."""
     return str(value) if str(value).isprintable() else repr(str(value))

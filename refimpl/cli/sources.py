@@ -65,13 +65,14 @@ def open_data_for(
     group: str | None = None,
     private: bool = False,
     verbatim_ids: bool = False,
+    for_store: bool = False,
 ) -> Source:
     """`private` reads as strictly as a fit, so that no row decides how another is read."""
     # The reader matches the names itself.
     warnings.filterwarnings("ignore", "X does not have valid feature names")
     embedder = args.embedder or file_columns(model).get("embedder", DEFAULT_EMBEDDER)
     wanted = request_for(model, request(args, label, group=group, verbatim_ids=verbatim_ids))
-    return open_data(args, replace(wanted, for_fit=private), embedder)
+    return open_data(args, replace(wanted, for_fit=private), embedder, for_store=for_store)
 
 
 def open_model_and_data(args: argparse.Namespace, label: str | None) -> tuple[Any, Source]:

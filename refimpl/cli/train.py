@@ -6,7 +6,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from refimpl import Budget, PrivateClassifier, RemovableClassifier
+from refimpl import PrivateClassifier, RemovableClassifier
 from refimpl.cli import examples, options, output, placement, sources, train_on_store
 from refimpl.io import class_weights, labels, store
 from refimpl.io.data import UNNAMED
@@ -49,9 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_training(parser, default_epsilon=None)
     parser.add_argument("--steps", type=int, help="in place of the method's own choice")
-    parser.add_argument(
-        "--budget", type=Path, metavar="PATH", help="pay from this `refimpl budget create` file"
-    )
+    options.add_budget(parser)
     options.add_device(parser)
     examples.add_arguments(parser)
     large = parser.add_argument_group("large data")
@@ -98,7 +96,7 @@ def run(args: argparse.Namespace) -> None:
     if store.is_store(args.data):
         if isinstance(model, RemovableClassifier):
             raise ValueError(f"{args.data} is a store already; `refimpl add` gives it more rows")
-        model.budget = _budget(args)
+        model.budget = options.budget(args, paying_for=args.output)
         train_on_store.run(args, model)
         return
     if not args.removable:
@@ -121,7 +119,7 @@ def run(args: argparse.Namespace) -> None:
             raise ValueError("--removable runs in one process, not under torchrun")
         with workers.together():
             if isinstance(model, PrivateClassifier) and workers.is_leader:  # who alone pays
-                model.budget = _budget(args)
+                model.budget = options.budget(args, paying_for=args.output)
         source = sources.open_data(
             args, request, embedder, workers=workers, for_store=args.removable
         )
@@ -193,10 +191,6 @@ def _private(args: argparse.Namespace) -> PrivateClassifier:
         random_state=args.seed,
         progress=output.wants_progress(),
     )
-
-
-def _budget(args: argparse.Namespace) -> Budget | None:
-    return None if args.budget is None else Budget.open(args.budget, name=str(args.output))
 
 
 def _removable(args: argparse.Namespace) -> RemovableClassifier:

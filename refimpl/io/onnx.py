@@ -89,10 +89,7 @@ def read_metadata(path: Path) -> Metadata:
             return Metadata(version, found["kind"], **parts, report=_report(parts["guarantee"]))
     except (DecodeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or has lost its metadata ({error!r})") from error
-    raise ValueError(
-        f"{path} has format version {version}, but this release reads up to version "
-        f"{container.FORMAT_VERSION}; upgrade refimpl"
-    )
+    raise container.too_new(path, version)
 
 
 def _require_onnx() -> None:

@@ -147,8 +147,11 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
 
     def _features(self, X: Any, first_row: int = 0) -> Array:
         checked = containers.features(X, first_row)
-        validate_data(self, containers.with_names(X, checked), reset=False, skip_check_array=True)
+        self._check_layout(X, checked)
         return checked
+
+    def _check_layout(self, X: Any, checked: Array) -> None:
+        validate_data(self, containers.with_names(X, checked), reset=False, skip_check_array=True)
 
     def _over_rows(self, X: Any, function: Callable[[Array], Array]) -> Array:
         """`function` of checked rows: all at once, or a batch at a time."""

@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from refimpl import checks, container
 from refimpl.accounting.caveats import PrivacyLeakWarning
+from refimpl.accounting.charges import now
 from refimpl.data import containers, inputs
 from refimpl.dispatch import (
     Array,
@@ -457,10 +458,7 @@ class RemovableClassifier(LinearClassifier):
     def _request(self, action: str, entries: Ledger, key: SigningKey | None) -> Request:
         """It is dated before the work, whose length depends on the rows."""
         signer = ledger.signer(entries, self.signing_key if key is None else key)
-        return Request(action, ledger.now(), signer)
-
-    def _check_layout(self, X: Any, x: Array) -> None:
-        validate_data(self, containers.with_names(X, x), reset=False, skip_check_array=True)
+        return Request(action, now(), signer)
 
     def _require_rows(self, error: type[Exception] = ValueError) -> RemovalState:
         check_is_fitted(self)

@@ -1,6 +1,5 @@
 """The chain of certificates: the fit's, and then one for each request."""
 
-import datetime
 import hashlib
 import re
 import secrets
@@ -22,10 +21,6 @@ from refimpl.removal.certificate import (
 from refimpl.removal.private_models import PrivateModel, epsilon_together
 
 Ledger = tuple[Certificate, ...]
-
-
-def now() -> str:
-    return datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def signer(ledger: Ledger, key: signatures.SigningKey | None) -> Ed25519PrivateKey | None:

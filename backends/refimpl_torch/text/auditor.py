@@ -52,6 +52,7 @@ class Auditor:
         seen = min(_KNOWN_TOKENS, np.sum(self.counts > 0))
         self.known = np.argsort(-self.counts, kind="stable")[:seen]
         self.public_bags = bags_of(public.private_ids(), len(self.counts))
+        self._commonest = commonest(self.public_bags)
         self.text_length = math.ceil(np.median(self.lengths))
         self.clean = model.predict(test.texts)
 
@@ -62,7 +63,7 @@ class Auditor:
 
     def found(self, rankings: Iterable[Array]) -> float:
         """The share of distinct tokens that an attacker finds, from its ranking for each text."""
-        return share_found(self._texts, rankings, commonest(self.public_bags))
+        return share_found(self._texts, rankings, self._commonest)
 
     @property
     def measure(self) -> str:

@@ -34,7 +34,7 @@ def fit_probe(draw: Sampler, steps: int, l2_reg: float = 0.0) -> Callable[[Tenso
 
 
 def with_noise(x: Tensor, sigma: float, rng: np.random.Generator) -> Tensor:
-    """Noise for an attacker's own examples, which protects nothing and so can be quick."""
+    """Noise for examples to learn from, which protects nothing and so can be quick."""
     return x + sigma * x.new_tensor(rng.standard_normal(x.shape, dtype=np.float32))
 
 

@@ -21,6 +21,7 @@ from refimpl.encoder.posterior import Mixture, posterior_mean, token_prior
 from refimpl.encoder.record import TrainedFor
 from refimpl_torch.encoder.privacy_encoder import PrivacyEncoder
 from refimpl_torch.text.frozen_model import FrozenModel
+from refimpl_torch.text.probe import with_noise
 from refimpl_torch.text.vocabulary import Tokens, batch_by_length
 
 _RATE = 2.5e-4
@@ -95,9 +96,7 @@ class Trainer(ABC):
         """Set this step's learning rate, and return its loss."""
 
     def _noisy(self, ids: Tensor, rng: np.random.Generator) -> Tensor:
-        noise = rng.standard_normal((len(ids), self.dim), dtype=np.float32)
-        noisy: Tensor = self.clipped[ids] + self.settings.sigma * self.clipped.new_tensor(noise)
-        return noisy
+        return with_noise(self.clipped[ids], self.settings.sigma, rng)
 
     def _batch(self, number: int) -> Tokens:
         epoch, place = divmod(number, len(self._batches))

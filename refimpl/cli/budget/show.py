@@ -58,7 +58,7 @@ def _show_history(history: Sequence[Charge]) -> None:
     if history:
         output.say(f"\n{'charge':8}{'time':22}{'kind':12}{'epsilon':11}{'seeded':8}name")
     for number, charge in enumerate(history, start=1):
-        name = charge.name if charge.name.isprintable() else repr(charge.name)
+        name = output.printable(charge.name)
         seeded = "" if charge.kind == "release" else "yes" if charge.seeded else "no"
         cost = f"{charge.kind:12}{charge.epsilon:<10.{_DIGITS}g} {seeded:8}"
         output.say(f"{number:<7} {charge.time:22}{cost}{name}".rstrip())
