@@ -6,7 +6,7 @@ the batch. Two data sets are neighbours if one has a row more. At worst, a step 
 
 | bound | is the least |
 |---|---|
-| dp-accounting's privacy loss distribution | nearly always |
+| the privacy loss distribution | nearly always |
 | Rényi DP at whole orders | where δ is below about 10⁻¹⁴·T, or ε is in the tens of thousands |
 | the exact curve without sampling | at q = 1, and close to it |
 
@@ -143,7 +143,7 @@ def _renyi_epsilon(sigma: float, rate: float, steps: int, delta: float) -> float
     """The best ε over the orders α, from the α-th moment of a step's likelihood ratio.
 
     That is the mean of exp(k(k − 1)/2σ²) for k ~ Binomial(α, q). Its excess over 1 is summed
-    here: dp-accounting sums the moment itself, and at tiny rates rounds its way to ε = 0.
+    here, since at tiny rates the moment itself rounds to 1, which would give ε = 0.
     """
     best = math.inf
     for order in _ORDERS:
