@@ -33,6 +33,16 @@ def loop(f, x):
     return lax.fori_loop(0, 2, lambda _, carry: f(carry), x)
 
 
+def scan(f, x):
+    """The constant and the carry are copies, and the rows are a device's own."""
+    shared = total(x).sum()
+
+    def body(carry, row):
+        return carry + shared, f(row)
+
+    return lax.scan(body, shared, x)[1]
+
+
 def shard_map(f, check_vma=True, in_specs=P("i")):  # noqa: B008
     return jax.shard_map(
         f, mesh=mesh_of(), in_specs=in_specs, out_specs=P("i"), check_vma=check_vma
@@ -49,6 +59,7 @@ OWN = {
     "vmap": jax.vmap(add),
     "jit": jax.jit(add),
     "loop": partial(loop, add),
+    "scan with every kind of argument": lambda x: scan(add, x),
     "cond": lambda x: lax.cond(x.sum() == 0, add, jnp.negative, x),
     "grad": jax.grad(lambda x: jnp.sum(add(x) ** 2)),
     "checkpoint": jax.grad(jax.checkpoint(lambda x: jnp.sum(add(x) ** 2))),
@@ -63,6 +74,8 @@ COPIES = {
     "loop": partial(loop, lambda x: 0 * x + add(total(x))),
     "all_gather": lambda x: add(lax.all_gather(x, "i").sum(0)),
     "accumulated": lambda x: add(loop(lambda sum_: sum_ + total(x), jnp.zeros_like(x))),
+    "scan with every kind of argument": lambda x: scan(lambda row: add(total(row)), x),
+    "differentiated checkpoint": jax.grad(jax.checkpoint(lambda x: jnp.vdot(add(total(x)), x))),
     "a scale on each device": lambda x: noisy(total(x), 1 + x.sum(), KEY),
 }
 
@@ -120,6 +133,7 @@ inner = jax.jit(add)
         lambda x: add(total(x) + x),  # x may be a copy of the weights
         lambda x: inner(x) + inner(total(x)),
         partial(loop, lambda x: total(add(x))),
+        lambda x: add(lax.custom_linear_solve(jnp.positive, x, lambda _, b: total(b))),
         lambda x: add(lax.psum(x, "i", axis_index_groups=[[0, 1], [2, 3]])),
         lambda x: add(x + lax.ppermute(x, "i", [(0, 1), (1, 0), (2, 3), (3, 2)])),
     ],

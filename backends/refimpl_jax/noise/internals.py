@@ -1,4 +1,4 @@
-"""All that the noise needs of JAX beyond `jax.extend` and `jax.interpreters`.
+"""All that the noise needs of JAX's private parts, which set the `jax` extra's upper bound.
 
 Each is imported by name, so a JAX that lacks one raises, and never shares a draw in silence.
 """
@@ -8,15 +8,16 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from jax._src import config, effects
+import jax
 from jax._src.callback import _callback_op_sharding as callback_sharding
 from jax._src.core import no_axis_name
-from jax._src.interpreters.partial_eval import custom_partial_eval_rules
-from jax._src.lax.control_flow.loops import _scan_known_hoisting, _scan_partial_eval_custom
+from jax._src.effects import remat_allowed_effects
 from jax._src.shard_map import ShardMapTrace
+from jax.experimental.hijax import control_flow_allowed_effects
 from jax.extend.core import Effect, Jaxpr, Primitive, jaxprs_in_params
 from jax.extend.core.primitives import remat_p, while_p
 from jax.interpreters import mlir
+from jax.interpreters.partial_eval import custom_partial_eval_rules
 
 __all__ = [
     "DRAWS",
@@ -33,11 +34,7 @@ class _Draws(Effect):
 
 
 DRAWS = _Draws()
-for _allowed in (
-    effects.lowerable_effects,
-    effects.control_flow_allowed_effects,
-    effects.remat_allowed_effects,
-):
+for _allowed in (mlir.lowerable_effects, control_flow_allowed_effects, remat_allowed_effects):
     _allowed.add_type(_Draws)
 
 
@@ -47,6 +44,9 @@ def keep_in_loops(primitive: Primitive) -> None:
     It moves a `while_loop` or a checkpoint whole, without a look inside, so their rules are
     wrapped as well. For a program that draws no noise, they do what they did.
     """
+    if jax.__version_info__ >= (0, 12, 2):  # from here on, it moves nothing out
+        return
+    from jax._src.lax.control_flow.loops import _scan_known_hoisting, _scan_partial_eval_custom
 
     def keep(kept: Primitive) -> None:
         rule = custom_partial_eval_rules.get(kept)
@@ -69,7 +69,7 @@ def keep_in_loops(primitive: Primitive) -> None:
 
 def folding_constants() -> bool:
     """Whether `jax.ensure_compile_time_eval` is on."""
-    return bool(config.eager_constant_folding.value)
+    return bool(jax.config.values["eager_constant_folding"])
 
 
 def whole_program() -> Jaxpr | None:

@@ -19,7 +19,8 @@ _INPUT = ("input", None)  # an argument of the compiled program
 _HIDDEN = ("hidden", None)  # a mutable reference, or an operation that is not followed here
 # ("own", axis) is a device's own part, and ("joint", axis) is gathered from all along the axis.
 # ("branch", axis) marks a draw that only some of the devices along it may reach.
-_JOINING = ("psum", "pmax", "pmin", "all_gather", "pbroadcast")
+_JOINING = ("psum", "pmax", "pmin", "pxor", "all_gather", "pbroadcast")
+_CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
 _EXCHANGING = ("ppermute", "all_to_all", "ragged_all_to_all", "precv")
 
 _ADVICE = (
@@ -108,9 +109,7 @@ class _Reader:
         if name == "shard_map":
             return self._shard_map(params, inputs, path)
         if name == "scan":
-            return self._loop(
-                params["jaxpr"], inputs, params["num_consts"], params["num_carry"], path
-            )
+            return self._scan(eqn, inputs, path)
         if name == "while":
             return self._while(params, inputs, path)
         if name == "cond":
@@ -119,13 +118,14 @@ class _Reader:
                 ways = [self.read(branch, inputs[1:], (*path, i)) for i, branch in branches]
             return [inputs[0].union(*output) for output in zip(*ways, strict=True)]
         inner = list(jaxprs_in_params(params))
-        if name in ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"):
+        if name in _CALLS:
             return self.read(inner[0], inputs, path)
-        for i, jaxpr in enumerate(inner):
-            self.read(jaxpr, [frozenset({_HIDDEN})] * len(jaxpr.invars), (*path, i))
-        if "callback" in name:  # it can give each device something else
-            return [frozenset({_HIDDEN})] * len(eqn.outvars)
-        if name.startswith(_JOINING) or name == "optimization_barrier":
+        hidden: Origins = frozenset({_HIDDEN})
+        inside = [self.read(j, [hidden] * len(j.invars), (*path, i)) for i, j in enumerate(inner)]
+        # A callback, or a collective within, can change which devices hold copies.
+        if "callback" in name or any(origins - hidden for part in inside for origins in part):
+            return [hidden] * len(eqn.outvars)
+        if _joins(name) or name == "optimization_barrier":
             return [_after_collective(name, params, origins) for origins in inputs]
         return [_after_collective(name, params, frozenset().union(*inputs))] * len(eqn.outvars)
 
@@ -138,6 +138,13 @@ class _Reader:
             frozenset(origin for origin in origins if origin[1] not in params["newly_manual_axes"])
             for origins in self.read(params["jaxpr"], inside, path)
         ]
+
+    def _scan(self, eqn: JaxprEqn, inputs: list[Origins], path: tuple[int, ...]) -> list[Origins]:
+        """What is scanned or stacked has one more axis outside the body than inside it."""
+        body = eqn.params["jaxpr"]
+        carried = _same_shapes(eqn.outvars, body.out_avals)
+        constants = _same_shapes(eqn.invars, body.in_avals) - carried
+        return self._loop(body, inputs, constants, carried, path)
 
     def _while(self, params: Any, inputs: list[Origins], path: tuple[int, ...]) -> list[Origins]:
         tested, constants = params["cond_nconsts"], params["body_nconsts"]
@@ -168,13 +175,22 @@ class _Reader:
             inputs[span] = carry
 
 
+def _same_shapes(variables: Sequence[Any], avals: Sequence[Any]) -> int:
+    pairs = zip(variables, avals, strict=True)
+    return sum(getattr(v.aval, "shape", ()) == getattr(aval, "shape", ()) for v, aval in pairs)
+
+
+def _joins(name: str) -> bool:
+    return name.startswith(_JOINING) and not name.endswith("_scatter")
+
+
 def _after_collective(name: str, params: Any, origins: Origins) -> Origins:
     """Any other operation passes its inputs' origins on."""
-    axes = params.get("axis_name", params.get("axes", ()) if name.startswith(_JOINING) else ())
+    axes = params.get("axis_name", params.get("axes", ()) if _joins(name) else ())
     named = [axis for axis in jax.tree.leaves(axes) if not isinstance(axis, int)]
     own, joint = ({(kind, axis) for axis in named} for kind in ("own", "joint"))
-    if name in _EXCHANGING or params.get("axis_index_groups") is not None:
+    if name.startswith(_EXCHANGING) or params.get("axis_index_groups") is not None:
         return origins | own | joint
-    if name.startswith(_JOINING):
+    if _joins(name):
         return origins - own | joint
     return origins - joint | own  # `axis_index` and `psum_scatter`, or no named axis at all
