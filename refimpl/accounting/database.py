@@ -66,7 +66,7 @@ def damaged(path: Path, how: object) -> ValueError:
 def _connect(path: Path) -> sqlite3.Connection:
     """With `mode=rw`, SQLite makes no file, and opens a write-protected one for reading."""
     uri = f"{path.as_uri()}?mode=rw"
-    return sqlite3.connect(uri, _RETRY_SECONDS, isolation_level=None, uri=True)
+    return sqlite3.connect(uri, timeout=_RETRY_SECONDS, isolation_level=None, uri=True)
 
 
 def _begin(database: sqlite3.Connection, path: Path, write: bool) -> bool:
