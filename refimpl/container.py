@@ -1,5 +1,6 @@
 """The format of every saved object: one safetensors file with JSON metadata."""
 
+import errno
 import functools
 import hashlib
 import json
@@ -120,13 +121,19 @@ def _replacing(path: str | os.PathLike[str], private: bool) -> Iterator[IO[bytes
 
 
 def sync_folder(path: Path) -> None:
-    """A rename or a new entry must itself reach the disk."""
-    if os.name == "posix":
+    """A rename or a new entry must itself reach the disk, where the file system can be asked."""
+    if os.name != "posix":
+        return
+    try:
         folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
+    except OSError as error:
+        # Some mounts cannot sync a folder, and one that we may only write to cannot be opened.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EBADF, errno.EACCES):
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from error
 
 
 def leftovers(path: str | os.PathLike[str]) -> list[Path]:
