@@ -24,7 +24,10 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          # The first is for the `newest` stage, and the last is the default.
+          python-version: |
+            3.15
+            3.11
           cache: pip
           cache-dependency-path: constraints.txt
       - run: .ci/run
