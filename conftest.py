@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from refimpl.algorithms import METHODS
 from refimpl.dispatch import to_host
 from refimpl.testing.target import CannotRun, Target
-from refimpl.training.pipeline import METHODS
 
 # JAX compiles for each new shape, so an example's time means nothing.
 settings.register_profile(

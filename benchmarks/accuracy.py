@@ -15,7 +15,7 @@ from benchmarks.datasets import DELTA, Dataset, Setup
 from benchmarks.measure import heading, row
 from refimpl import PrivateClassifier
 from refimpl.accounting import calibrate_mu
-from refimpl.training.pipeline import METHODS
+from refimpl.algorithms import METHODS
 
 EPSILONS = (1, 3, 8)
 Trainer = Callable[[Dataset, float, int], peers.Predictor]

@@ -15,7 +15,7 @@ from refimpl.dispatch import BACKEND_NAMES
 from refimpl.dp_transfer import fc_sanitizer, linear_regression_sanitizer
 from refimpl.testing import Audit, assert_conforms, audit, check, reference, search
 from refimpl.testing.subjects import SUBJECTS
-from refimpl.training.pipeline import METHODS
+from refimpl.algorithms import METHODS
 from tests.testing.correct import CORRECT, home_backend
 from tests.testing.faults import FAULTS
 from tests.testing.worst_case import audit_method, noise_times

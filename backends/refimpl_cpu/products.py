@@ -6,15 +6,16 @@ import numba
 import numpy as np
 
 from refimpl.dispatch import Array
+from refimpl.mechanisms.exact_sum import FLOAT32_INTEGERS
 from refimpl_cpu.compiler import loop, reads, writes
 from refimpl_cpu.tiles import OFFSET, PANEL, TILE_ROWS, start_sums, tiles, transpose_words
-from refimpl_cpu.vectors import LANES, aligned, integers, lane_sum, load, row_major, store
+from refimpl_cpu.vectors import LANES, aligned, integers, lane_sum, load, minimum, row_major, store
 
 _DEPTH = 2**13 // PANEL
 """The words of a panel, which stays in the first cache while the left matrix passes it."""
 
 
-def product(a: Array, b: Array) -> Array:
+def integer_product(a: Array, b: Array) -> Array:
     """a @ b in int32: both int8, or both int16. Its rows are contiguous."""
     (rows, inner), columns = a.shape, b.shape[1]
     words = -(-inner * a.itemsize // 4)
@@ -30,9 +31,10 @@ def product(a: Array, b: Array) -> Array:
     return result[:rows, :columns]
 
 
-def gram(g: Array) -> Array:
-    """gᵀ @ g in int32, from the tiles of one triangle."""
-    g, (rows, width) = row_major(g), g.shape
+def integer_gram(g: Array, kept: Array) -> Array:
+    """From the tiles of one triangle."""
+    g = row_major(g) if kept.all() else g[kept]
+    rows, width = g.shape
     if not rows:
         return np.zeros((width, width), np.int32)
     left = np.empty((-(-rows // 4), width + -width % TILE_ROWS), np.int32)
@@ -44,11 +46,17 @@ def gram(g: Array) -> Array:
 
 
 def square_norms(v: Array) -> Array:
-    """Of the rows of an int8 matrix in either order, as int64."""
-    squares = np.zeros(len(v), np.int64)
-    by_rows = v.strides[1] == 1
-    _square_norms(v if by_rows else row_major(v.T), by_rows, np.empty((1, LANES), np.int32), squares)
-    return squares
+    squares = np.zeros((1, len(v)), np.int32)
+    by_rows = v.strides[1] == 1 and v.shape[1] > 1
+    _square_norms(v if by_rows else row_major(v.T), by_rows, squares)
+    return squares[0]
+
+
+def pair_products(v: Array, *, seats: int) -> Array:
+    pairs = np.empty((len(v) // seats, seats, seats), np.int32)
+    by_rows = v.strides[1] == 1 and v.shape[1] > 1
+    _pair_products(v if by_rows else row_major(v.T), by_rows, aligned(1, LANES, np.int32), pairs)
+    return pairs
 
 
 def _buffers(rows: int, columns: int) -> tuple[Array, Array]:
@@ -123,25 +131,48 @@ def _mirror(square: Array) -> None:
                 square[j, i] = square[i, j]
 
 
-@loop(reads("int8"), "boolean", writes("int32"), writes("int64", 1))
-def _square_norms(v: Array, by_rows: bool, spare: Array, squares: Array) -> None:
-    """No int32 lane takes more than 2¹⁶ squares."""
-    rows, columns = v.shape
+@loop(reads("int8"), "boolean", writes("int32"))
+def _square_norms(v: Array, by_rows: bool, squares: Array) -> None:
+    """`v` is the matrix if `by_rows`, and else its transpose. Capping on the way stops overflows."""
     if by_rows:
-        for i in range(rows):
-            for start in range(0, columns, 2**16):
-                total = integers(0)
-                for j in range(start, min(start + 2**16, columns), LANES):
-                    entries = load(v, i, j)
-                    total += entries * entries
-                squares[i] += lane_sum(total)
-        return
-    for j in range(0, columns, LANES):
-        for start in range(0, rows, 2**16):
+        for i in range(len(v)):
             total = integers(0)
-            for i in range(start, min(start + 2**16, rows)):
+            for j in range(0, v.shape[1], LANES):
                 entries = load(v, i, j)
-                total += entries * entries
+                total = minimum(total + entries * entries, FLOAT32_INTEGERS)
+            squares[0, i] = min(lane_sum(total), FLOAT32_INTEGERS)
+        return
+    for k in range(len(v)):
+        for i in range(0, v.shape[1], LANES):
+            entries = load(v, k, i)
+            store(squares, 0, i, minimum(load(squares, 0, i) + entries * entries, FLOAT32_INTEGERS))
+
+
+@loop(reads("int8"), "boolean", writes("int32"), writes("int32", 3))
+def _pair_products(v: Array, by_rows: bool, spare: Array, pairs: Array) -> None:
+    people, seats, _ = pairs.shape
+    if by_rows:
+        for i in range(people * seats):
+            person, seat = divmod(i, seats)
+            for apart in range(seats - seat):
+                total = integers(0)
+                for j in range(0, v.shape[1], LANES):
+                    total += load(v, i, j) * load(v, i + apart, j)
+                pairs[person, seat, seat + apart] = pairs[person, seat + apart, seat] = lane_sum(
+                    total
+                )
+        return
+    for i in range(0, people * seats, LANES):  # each lane is a row, and meets the one `apart` on
+        first_person, first_seat = divmod(i, seats)
+        for apart in range(seats):
+            total = integers(0)
+            for k in range(len(v)):
+                total += load(v, k, i) * load(v, k, i + apart)
             store(spare, 0, 0, total)
-            for lane in range(min(LANES, columns - j)):
-                squares[j + lane] += spare[0, lane]
+            person, seat = first_person, first_seat
+            for lane in range(min(LANES, people * seats - i)):
+                if seat + apart < seats:
+                    pairs[person, seat, seat + apart] = pairs[person, seat + apart, seat] = spare[
+                        0, lane
+                    ]
+                person, seat = (person, seat + 1) if seat + 1 < seats else (person + 1, 0)

@@ -34,7 +34,10 @@ _WORDS = ir.VectorType(I32, _REGISTER)
 
 
 def _dot(b: Any, total: Any, left: Any, right: Any, bits: int) -> Any:
-    entries, halves = ir.VectorType(ir.IntType(bits), 32 * _REGISTER // bits), ir.VectorType(I16, 16)
+    entries, halves = (
+        ir.VectorType(ir.IntType(bits), 32 * _REGISTER // bits),
+        ir.VectorType(I16, 16),
+    )
     x, y = b.bitcast(left, entries), b.bitcast(right, entries)
     if "VNNI" in INSTRUCTIONS:
         name = f"llvm.x86.avx512.{'vpdpbusd' if bits == 8 else 'vpdpwssd'}.{32 * _REGISTER}"
@@ -46,7 +49,9 @@ def _dot(b: Any, total: Any, left: Any, right: Any, bits: int) -> Any:
             x, y = call(b, "llvm.x86.avx2.pmadd.ub.sw", halves, size, signed), halves([1] * 16)
         return b.add(total, call(b, "llvm.x86.avx2.pmadd.wd", _WORDS, x, y))
     for up in range(0, 32, bits):
-        x, y = (b.ashr(b.shl(v, splat(b, I32(up))), splat(b, I32(32 - bits))) for v in (left, right))
+        x, y = (
+            b.ashr(b.shl(v, splat(b, I32(up))), splat(b, I32(32 - bits))) for v in (left, right)
+        )
         total = b.add(total, b.mul(x, y))
     return total
 
@@ -106,7 +111,10 @@ def start_sums(typing: Any, panel: Any, at: Any, depth: Any, offset: Any) -> Any
         matrix, (at, depth, offset) = Matrix(context, b, panel, args[0]), args[1:]
         for column in (b.add(at, I64(c)) for c in range(0, LANES, _REGISTER)):
             total = cgutils.alloca_once_value(b, _WORDS(None))
-            with b.if_then(b.icmp_signed("!=", offset, I64(0))), cgutils.for_range(b, depth) as step:
+            with (
+                b.if_then(b.icmp_signed("!=", offset, I64(0))),
+                cgutils.for_range(b, depth) as step,
+            ):
                 words = b.load(matrix.pointer(step.index, column, _WORDS), align=4)
                 ones = _WORDS([0x01010101] * _REGISTER)
                 # Added apart, so that no dot instruction waits for the one before.
@@ -118,7 +126,9 @@ def start_sums(typing: Any, panel: Any, at: Any, depth: Any, offset: Any) -> Any
 
 
 @intrinsic
-def transpose_words(typing: Any, source: Any, i: Any, k: Any, panel: Any, line: Any, at: Any) -> Any:
+def transpose_words(
+    typing: Any, source: Any, i: Any, k: Any, panel: Any, line: Any, at: Any
+) -> Any:
     """Word k + n of row i + m of the bytes `source` goes to `panel[line + n, at + m]`, for n and m
     below 16. Past the last row it is repeated, and past a row's end come zeros.
     """

@@ -12,6 +12,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from refimpl.dispatch import Backend
 from refimpl.dispatch.backend import Run
+from refimpl_jax.compiling import compiled
 from refimpl_jax.kernels import KERNELS
 from refimpl_jax.placement import MeshPlacement
 from refimpl_jax.process_group import process_group
@@ -73,6 +74,9 @@ BACKEND = Backend(
     name="jax",
     xp=jnp,
     kernels=KERNELS,
+    compile=compiled,
+    describe=lambda x: f"jax ({next(iter(x.devices())).platform})",
+    shares_cpu_kernels=lambda x: not _on_accelerator(x),
     full_precision=_full_precision,
     to_numpy=_to_numpy,
     tracing=lambda: get_opaque_trace_state() != _EAGER,
@@ -83,7 +87,6 @@ BACKEND = Backend(
     free_memory=_free_memory,
     find_device=_find_device,
     with_float64=lambda: jax.enable_x64(True),
-    without_float64=lambda: jax.enable_x64(False),
     default_device=jax.default_device,
     placement=MeshPlacement(),
     sharded=sharded,

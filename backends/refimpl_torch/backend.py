@@ -7,10 +7,13 @@ import torch
 from torch._C import _functorch
 
 from refimpl.dispatch import Backend
+from refimpl.dispatch.placement import Placement
 from refimpl_torch.kernels import KERNELS
 from refimpl_torch.precision import coarse_dtype, full_precision
 from refimpl_torch.process_group import process_group
 from refimpl_torch.transforms import draw_traced, refuse_second_draw, tracing
+
+_MOST_PINNED = 2**28  # torch never gives pinned memory back
 
 
 def _to_numpy(x: torch.Tensor) -> Any:
@@ -35,6 +38,16 @@ def usable_device(name: Any) -> torch.device:
         raise ValueError(f"the device {str(name)!r} is not available here") from error
 
 
+class _Placement(Placement):
+    def upload(self, values: Any, like: torch.Tensor, dtype: Any) -> torch.Tensor:
+        """From ordinary memory, a copy to a GPU would wait for all the work that is queued."""
+        if like.device.type == "cuda" and values.nbytes <= _MOST_PINNED and not tracing():
+            staged = torch.asarray(values, dtype=dtype, device="cpu").pin_memory()
+            return staged.to(like.device, non_blocking=True)
+        placed: torch.Tensor = super().upload(values, like, dtype)
+        return placed
+
+
 BACKEND = Backend(
     name="torch",
     xp=array_api_compat.torch,
@@ -50,7 +63,9 @@ BACKEND = Backend(
     on_accelerator=lambda x: x.device.type != "cpu",
     coarse_dtype=coarse_dtype,
     free_memory=_free_memory,
-    any_shape=True,
+    shares_cpu_kernels=lambda x: x.device.type == "cpu",
+    describe=lambda x: f"torch ({x.device.type})",
+    placement=_Placement(),
     find_device=usable_device,
     random_state=lambda: torch.get_rng_state().numpy().tobytes(),
     default_device=torch.device,

@@ -6,30 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from refimpl.dispatch import KERNELS as REFERENCE
 from refimpl.mechanisms.clipping import safely_below
 from refimpl.removal.solvers.squared import with_ridge
-from refimpl.training.methods.newton import curvatures
-from refimpl_torch import clipping, exact_sums, integers
+from refimpl_torch import clipping, fusion, integers
 from refimpl_torch.encoder.inference import encode_rows
 
 KERNELS: dict[str, Callable[..., Any]] = {
     "clip_examples": clipping.clip_examples,
-    "clipped_gradient_sum": exact_sums.clipped_gradient_sum,
     "encode_rows": encode_rows,
-    "integer_gram": exact_sums.integer_gram,
     "integer_product": integers.integer_product,
-    "operand": integers.operand,
-    "round_rows": exact_sums.round_rows,
-    "row_norms": exact_sums.row_norms,
+    "residuals": fusion.on_cuda(REFERENCE["residuals"]),
+    "square_norms": fusion.on_cuda(REFERENCE["square_norms"]),
     "square_sums": clipping.square_sums,
-    "softmax_residuals": exact_sums.softmax_residuals,
-    "unit_offsets": exact_sums.unit_offsets,
 }
 _LANES = 16
 _PANEL_ROWS = 416  # of a product: enough to run at full speed
 
 
-def tuned(body: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def tuned(body: Callable[..., Any]) -> Callable[..., Any]:
     KERNELS[body.__name__] = body
     return body
 
@@ -39,48 +34,47 @@ def unit_rows(x: Tensor) -> Tensor:
     tiny = torch.finfo(x.dtype).smallest_normal
     peak = torch.maximum(x.amax(-1, keepdim=True), -x.amin(-1, keepdim=True))
     scaled = x / peak.clamp_(tiny, 1 / tiny)
-    norms = exact_sums.row_norms(scaled)[..., None]
+    norms = row_norms(scaled)[..., None]
     return scaled.mul_(safely_below(1.0, x) / norms.clamp_(min=tiny))
 
 
-def _weighted_grams(x: Tensor, weights: Tensor) -> Tensor:
-    """A Gram matrix for each column of `weights`, by panels of the upper triangle alone."""
-    (rows, width), count = x.shape, weights.shape[1]
-    grams = x.new_empty(count, width, width)
-    step = _LANES * max(1, min(width // 4, _PANEL_ROWS // count) // _LANES)
+@tuned
+def row_norms(x: Tensor) -> Tensor:
+    # CUDA adds the entries before a row's first aligned one apart, so every row must be aligned.
+    if x.device.type != "cpu" and x.shape[-1] % _LANES:
+        x = torch.nn.functional.pad(x, (0, -x.shape[-1] % _LANES))
+    norms: Tensor = torch.linalg.vector_norm(x, dim=-1)
+    return norms
+
+
+@tuned
+def gram(x: Tensor, weights: Tensor) -> Tensor:
+    """By panels of the upper triangle alone."""
+    width = x.shape[1]
+    total, step = x.new_empty(width, width), _LANES * max(1, min(width // 4, _PANEL_ROWS) // _LANES)
     for start in range(0, width, step):
-        stop = min(start + step, width)
-        scaled = (weights[:, :, None] * x[:, None, start:stop]).reshape(rows, -1)
-        panel = (scaled.mT @ x[:, start:]).view(count, stop - start, -1)
-        grams[:, start:, start:stop] = panel.mT
-        grams[:, start:stop, start:] = panel
-    return grams
+        panel = (weights[:, None] * x[:, start : start + step]).mT @ x[:, start:]
+        total[start:, start : start + step] = panel.mT
+        total[start : start + step, start:] = panel
+    return total
 
 
 @tuned
-def gram(x: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    return _weighted_grams(x, weights[:, None])[0]
+def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """On the host if the device has none, as Apple's had not before torch 2.14."""
+    try:
+        values, vectors = torch.linalg.eigh(matrix)
+    except NotImplementedError:
+        values, vectors = (part.to(matrix.device) for part in torch.linalg.eigh(matrix.cpu()))
+    return values, vectors
 
 
 @tuned
-def logistic_hessians(
-    x: Tensor, labels: Tensor, weights: Tensor, w: Tensor, first: int, alpha: float
-) -> Tensor:
-    return _weighted_grams(x, curvatures(x, labels, weights, w, first, alpha))
-
-
-@tuned
-def class_grams(x: Tensor, labels: Tensor, weights: Tensor, first: int, count: int) -> Tensor:
-    """Each class multiplies its own rows alone."""
-    ordered, order = labels.sort(stable=True)
-    classes = torch.arange(first, first + count + 1, dtype=labels.dtype, device=x.device)
-    bounds = torch.searchsorted(ordered, classes).tolist()
-    grams = x.new_empty(count, x.shape[1], x.shape[1])
-    for k in range(count):
-        members = order[bounds[k] : bounds[k + 1]]
-        own = x[members]
-        torch.mm((own * weights[members, None]).mT, own, out=grams[k])
-    return grams
+def solve_ridge(matrices: Tensor, vectors: Tensor, ridge: float) -> Tensor:
+    """`solve` would wait for the device, to learn whether a matrix was singular."""
+    identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
+    solved: Tensor = torch.linalg.solve_ex(matrices + ridge * identity, vectors[..., None])[0]
+    return solved[..., 0]
 
 
 @tuned

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from refimpl import Budget
+from refimpl.algorithms import METHODS
 from refimpl.dispatch import BACKEND_NAMES
-from refimpl.training.pipeline import METHODS
 
 
 def add_backend(parser: argparse.ArgumentParser) -> None:

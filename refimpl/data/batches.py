@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from array_api_compat import is_array_api_obj
 
-from refimpl.data import inputs, names, sparse
+from refimpl.data import containers, inputs, names, sparse
 from refimpl.data.containers import is_list, raw_text
 from refimpl.dispatch import Array
 from refimpl.dispatch.transfer import unsplit
@@ -143,3 +143,11 @@ def _mapping(x: Any) -> Any:
             return x
         x = x.base
     return None
+
+
+def checked(batch: Batch, first_row: int = 0) -> Batch:
+    """Rows to fit on."""
+    x = containers.features(batch.x, first_row, one_dtype=True)
+    y = inputs.labels(batch.y, x, first_row)
+    groups = None if batch.groups is None else inputs.column("groups", batch.groups, x, first_row)
+    return Batch(x, y, groups)

@@ -197,3 +197,8 @@ def _is_number(cell: Any) -> bool:
     except (TypeError, ValueError):
         return False
     return True
+
+
+def column_names(x: Any) -> list[str] | None:
+    columns = getattr(x, "column_names", getattr(x, "columns", ()))
+    return [name for name in columns if isinstance(name, str)] or None

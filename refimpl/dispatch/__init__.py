@@ -11,7 +11,7 @@ from refimpl.dispatch.choice import (
     uncompiled,
     use_backend,
 )
-from refimpl.dispatch.kernels import KERNELS, kernel, show_backends
+from refimpl.dispatch.kernels import KERNELS, compiled, kernel, show_backends
 from refimpl.dispatch.process_group import ProcessGroup
 from refimpl.dispatch.transfer import (
     constant,

@@ -59,6 +59,14 @@ class Backend:
     xp: ModuleType
     kernels: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """Replacements for reference bodies, by kernel name."""
+    compile: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function
+    """A pure function of arrays as one program. Its keyword-only arguments are constants."""
+    describe: Callable[[Array], str] = lambda x: f"reference ({type(x).__module__.split('.')[0]})"
+    """What a fit on this array runs on, for its report."""
+    shares_cpu_kernels: Callable[[Array], bool] = lambda x: False
+    """Whether a fit reads this array where it lies, through NumPy, with the CPU's kernels."""
+    wants_threads: Callable[[], bool] = lambda: False
+    """Whether the kernels each keep to one thread, and let others run meanwhile."""
     full_precision: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Inside, products are not rounded early and float64 exists. Settings are restored."""
     to_numpy: Callable[[Array], Array] = np.from_dlpack
@@ -82,14 +90,10 @@ class Backend:
     """A 16-bit dtype with float32's range, if the device of an array multiplies it in hardware."""
     free_memory: Callable[[Array], float | None] = lambda x: None
     """The bytes that are left on the accelerator of an array, if the library says."""
-    any_shape: bool = False
-    """Whether, on a CPU, a row's result is the same in arrays with any number of rows."""
     find_device: Callable[[str], Any] = _host_only
     """The device of a name such as "cpu" or "cuda:1". Raises `ValueError` if there is none."""
     with_float64: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Inside, float64 exists, and nothing else has changed."""
-    without_float64: Callable[[], AbstractContextManager[Any]] = nullcontext
-    """Inside, a Python float does not reach the device as a float64."""
     random_state: Callable[[], bytes] = bytes
     """The state of the library's global generator, if it has one."""
     default_device: Callable[[Any], AbstractContextManager[Any]] = nullcontext

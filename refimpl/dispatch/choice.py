@@ -8,7 +8,6 @@ from contextvars import ContextVar
 from functools import cache, wraps
 from typing import ParamSpec, TypeVar
 
-import array_api_compat.numpy
 import numpy as np
 from array_api_compat import array_namespace, is_jax_array, is_torch_array
 
@@ -17,22 +16,14 @@ from refimpl.dispatch.backend import Array, Backend
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_PACKAGES = {"torch": "refimpl_torch", "jax": "refimpl_jax"}
-BACKEND_NAMES = ("numpy", *_PACKAGES)
+_PACKAGES = {"numpy": "refimpl_cpu", "torch": "refimpl_torch", "jax": "refimpl_jax"}
+BACKEND_NAMES = tuple(_PACKAGES)
 
 _override: ContextVar[str | None] = ContextVar("refimpl_backend", default=None)
 
 
 @cache
 def load_backend(name: str) -> Backend:
-    if name == "numpy":
-        return Backend(
-            "numpy",
-            array_api_compat.numpy,
-            to_numpy=np.asarray,
-            row_major=np.ascontiguousarray,
-            any_shape=True,
-        )
     if name not in _PACKAGES:
         raise ValueError(f"backend must be one of {', '.join(BACKEND_NAMES)}, not {name!r}")
     try:
@@ -62,8 +53,8 @@ def choose_backend(x: Array, name: str | None = None) -> Backend:
 
 
 def imported_backends() -> list[Backend]:
-    """The backends whose library the program has imported already."""
-    return [load_backend(name) for name in _PACKAGES if sys.modules.get(name) is not None]
+    """The optional backends whose library the program has imported already."""
+    return [load_backend(name) for name in BACKEND_NAMES[1:] if sys.modules.get(name) is not None]
 
 
 def tracing_backend() -> Backend | None:

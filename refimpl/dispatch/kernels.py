@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+from refimpl.dispatch.backend import Backend
 from refimpl.dispatch.choice import BACKEND_NAMES, backend_of, load_backend
 
 P = ParamSpec("P")
@@ -20,11 +21,25 @@ def kernel(reference: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(reference)
     def dispatch(*args: P.args, **kwargs: P.kwargs) -> R:
-        first = args[0][0] if isinstance(args[0], tuple) else args[0]
-        body: Callable[P, R] = backend_of(first).kernels.get(name, reference)
+        body: Callable[P, R] = _owner(args[0]).kernels.get(name, reference)
         return body(*args, **kwargs)
 
     return dispatch
+
+
+def compiled(function: Callable[P, R]) -> Callable[P, R]:
+    """For a pure function that needs no tuning: a backend that has a compiler makes it one step."""
+
+    @functools.wraps(function)
+    def dispatch(*args: P.args, **kwargs: P.kwargs) -> R:
+        body: Callable[P, R] = _owner(args[0]).compile(function)
+        return body(*args, **kwargs)
+
+    return dispatch
+
+
+def _owner(first: Any) -> Backend:
+    return backend_of(first[0] if isinstance(first, tuple) else first)
 
 
 def _status(kernel_name: str, backend_name: str) -> str:

@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from refimpl.data import containers, inputs
 from refimpl.data.batches import Batch, is_stream, raw_batches
-from refimpl.data.sources import column_names
+from refimpl.data.containers import column_names
 from refimpl.dispatch import (
     Array,
     Backend,

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.data.batches import Batch
-from refimpl.data.sources import checked
+from refimpl.data.batches import Batch, checked
 from refimpl.dispatch import Array, sharding_of
 from refimpl.removal.certificate import Guarantee, Id
 from refimpl.removal.retained import Retained

@@ -39,7 +39,7 @@ from array_api_compat import array_namespace
 
 from refimpl.accounting import calibrate_mu
 from refimpl.dispatch import Array
-from refimpl.linear.gram import gram
+from refimpl.linear.algebra import gram
 from refimpl.mechanisms.keys import NoiseKey
 from refimpl.mechanisms.noise import add_noise
 from refimpl.removal.blocks import Block, erase, select
@@ -121,7 +121,7 @@ class OneVsRest:
         for k in range(w.shape[0]):
             probabilities = (_sigmoid(block.logits(w[k : k + 1, :]))[0, :] for block in blocks)
             curvatures = map(self._weighted, blocks, (p * (1 - p) for p in probabilities))
-            hessian = sum(gram(*b, c) for b, c in zip(blocks, curvatures, strict=True))
+            hessian = sum(gram(b.x, c) for b, c in zip(blocks, curvatures, strict=True))
             steps.append(newton_step(hessian, vectors[k : k + 1, :], ridge))
         return xp.concat(steps)
 

@@ -1,30 +1,38 @@
-"""A fit on no rows. What an accelerator cannot run then fails before any budget is spent."""
+"""A fit on no rows. What cannot be compiled or run then fails before any budget is spent."""
 
-from contextlib import closing
+from collections import Counter
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from array_api_compat import device
 
-from refimpl.data.blocks import Blocks
-from refimpl.data.rows import Rows
+from refimpl.algorithms import METHODS, ONE_VS_REST
+from refimpl.algorithms.private_descent import Options
 from refimpl.dispatch import ProcessGroup
 from refimpl.mechanisms import NoiseKey
-from refimpl.training.accountant import Accountant
-from refimpl.training.noise_source import NoiseSource
-from refimpl.training.pipeline import FLOAT_METHODS, train
+from refimpl.mechanisms.releases import Accountant, Noise
+from refimpl_common.blocks import Blocks
+from refimpl_common.rows import BlockRows
+from refimpl_common.sources import Source
+from refimpl_common.threads import Threads
 
 _NO_NOISE = 1e12  # a μ at which "auto" whitens
 _passed: set[tuple[Any, ...]] = set()
 
 
-def dry_run(empty: Blocks, classes: int, method: str, whiten: bool) -> None:
+def dry_run(source: Source, blocks: Blocks, threads: Threads, method: str, whiten: bool) -> None:
     """Once in a process for each device and shape. It reads no row, and its model is dropped."""
-    classes = 2 if method in FLOAT_METHODS else classes  # they treat each class alike
-    form = empty.width, classes, empty.stats.grouped, empty.stats.multilabel
-    case = (type(empty.like), device(empty.like), *form, method, whiten)
+    stats = replace(blocks.stats, group_sizes=Counter(), counts=[0])
+    if method in ONE_VS_REST or not blocks.accelerated:
+        stats.classes = np.arange(2)
+    if not blocks.accelerated:  # whose kernels are the same for any shape
+        stats.form = stats.form | {"width": 1}
+    form = stats.width, len(stats.classes), stats.grouped, stats.multilabel, stats.is_float64
+    case = (type(blocks.like), device(blocks.like), *form, method, whiten)
     if case not in _passed:
-        noise_source = NoiseSource(NoiseKey(), ProcessGroup(), None, empty.like)
-        with closing(noise_source.draws):
-            accountant = Accountant(_NO_NOISE if whiten else 1.0, noise_source)
-            train(Rows([empty], classes), accountant, method, steps=1)
+        rows = BlockRows([Blocks(source, 0, stats, blocks.backend, threads)], ProcessGroup())
+        METHODS[method](
+            rows, Accountant(_NO_NOISE if whiten else 1.0, Noise(NoiseKey())), Options(1)
+        )
         _passed.add(case)

@@ -1,6 +1,7 @@
 """`PrivateClassifier`: the scikit-learn face of a private fit."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -10,17 +11,17 @@ from refimpl import checks, container
 from refimpl.accounting import Budget, calibrate_mu, gaussian_epsilon
 from refimpl.accounting.budget import check_unit
 from refimpl.accounting.caveats import is_large, warn_of_large_delta
+from refimpl.algorithms import METHODS
+from refimpl.algorithms.private_descent import TRUST
 from refimpl.data import inputs
 from refimpl.data.class_weights import by_label
 from refimpl.dispatch import load_backend
 from refimpl.linear.head import LinearClassifier
 from refimpl.mechanisms.keys import require_eager
 from refimpl.training import record
-from refimpl.training.class_counts import warn_of_small_classes
 from refimpl.training.evaluation import PrivateScoreMixin
 from refimpl.training.job import Folder, PrivateFit
-from refimpl.training.pipeline import METHODS
-from refimpl.training.public import RELEASE, PublicExamples
+from refimpl.training.public import PublicExamples
 from refimpl.training.report import PrivacyReport
 from refimpl.training.terms import check_budget, payer
 
@@ -48,7 +49,8 @@ class PrivateClassifier(PrivateScoreMixin, LinearClassifier):
     random_state
         An integer repeats a run. Whoever knows or guesses it can subtract the noise.
     backend
-        "numpy", "torch" or "jax". By default the type of `X` decides.
+        "numpy", "torch" or "jax". By default the type of `X` decides. On a CPU all three run the
+        same compiled kernels.
     steps
         The number of descent or Newton steps, in place of the method's own choice.
     class_weight
@@ -196,7 +198,7 @@ class PrivateClassifier(PrivateScoreMixin, LinearClassifier):
         self.coef_, self.intercept_ = outcome.coef, outcome.intercept
         self._adopt(outcome.classes, outcome.layout)
         self.multilabel_ = outcome.multilabel
-        used = any(r.name == RELEASE for r in outcome.releases)
+        used = any(r.name == TRUST for r in outcome.releases)
         self.privacy_report_ = PrivacyReport(
             epsilon=gaussian_epsilon(mu, self.delta),
             delta=float(self.delta),
@@ -207,8 +209,9 @@ class PrivateClassifier(PrivateScoreMixin, LinearClassifier):
             classes_public=self.classes is not None,
             releases=outcome.releases,
             public_examples=len(examples.y) if examples is not None and used else 0,
+            backend=outcome.backend,
         )
-        warn_of_small_classes(outcome.too_small, float(self.epsilon))
+        _warn_of_small_classes(outcome.too_small, float(self.epsilon))
         if self.delta * outcome.fewest_people >= 1 and not is_large(self.delta):
             warn_of_large_delta(self.delta, stacklevel=2)
         return self
@@ -242,3 +245,14 @@ class PrivateClassifier(PrivateScoreMixin, LinearClassifier):
         check_budget(self.budget)
         if self.backend is not None:
             load_backend(self.backend)
+
+
+def _warn_of_small_classes(labels: list[object], epsilon: float) -> None:
+    if labels:
+        more = f" and {len(labels) - 20} more" if len(labels) > 20 else ""
+        warnings.warn(
+            f"by their noisy counts, these classes are too small to learn well at epsilon = "
+            f"{epsilon:g}: {', '.join(map(repr, labels[:20]))}{more}. Give public examples of "
+            "them, merge them, or raise epsilon",
+            stacklevel=3,
+        )

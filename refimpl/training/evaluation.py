@@ -13,7 +13,6 @@ not. The sums of the last two tables sharpen the accuracy too.
 
 import warnings
 from collections.abc import Iterable
-from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -28,17 +27,18 @@ from refimpl.accounting.caveats import PrivacyLeakWarning
 from refimpl.accounting.charges import Request
 from refimpl.data import inputs, names
 from refimpl.data.batches import Batch, is_stream, raw_batches
-from refimpl.data.exact import ExactSum
 from refimpl.dispatch import Array, ProcessGroup, sharding_of, to_host
 from refimpl.dispatch.transfer import unsplit
 from refimpl.linear.head import LinearClassifier, is_multilabel
+from refimpl.mechanisms.exact_sum import ExactSum
 from refimpl.mechanisms.keys import key_on_stream, require_eager
-from refimpl.training.accountant import Accountant
+from refimpl.mechanisms.releases import Accountant
 from refimpl.training.estimates import Count, Estimate, PrivateScore, pooled, share
 from refimpl.training.noise_source import NoiseSource
 from refimpl.training.report import PrivacyReport
 from refimpl.training.tallies import PERSON, ExactHead, Outcomes
 from refimpl.training.terms import payer, require_unit
+from refimpl_common.threads import Threads
 
 THRESHOLDS = (0.5, 0.7, 0.9)
 MAX_THRESHOLDS = 100
@@ -130,10 +130,9 @@ class PrivateScoreMixin(LinearClassifier):
             unit = "row" if outcomes.people is None else "group"
             paid.declare_unit(unit)
             key = key_on_stream(seed, _FIRST_STREAM + paid.stream)
-            noise = NoiseSource(key, ProcessGroup(), None, np.zeros(0), paid)
-            with closing(noise.draws):
-                accountant = Accountant(mu, noise)
-                tables = _noisy_tables(outcomes, len(self.classes_), cuts, accountant)
+            noise = NoiseSource(key, Threads(most=1), ProcessGroup(), None, np.zeros(0), paid)
+            accountant = Accountant(mu, noise)
+            tables = _noisy_tables(outcomes, len(self.classes_), cuts, accountant)
 
         return PrivateScore(
             **_figures(tables, self.classes_.tolist(), cuts, z=float(-ndtri((1 - confidence) / 2))),
@@ -220,7 +219,7 @@ def _noisy_tables(
     tables = []
     for name, lines, count, parts in plan:
         total = ExactSum(partial(outcomes.table, lines, count), (count, 2), PERSON, np.zeros(0))
-        table = accountant.release_exact(name, total, 1.0, parts / whole)
+        table = accountant.release(name, total, 1.0, parts / whole)
         tables.append((table, accountant.releases[-1].scale ** 2))
     return tables
 

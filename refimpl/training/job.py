@@ -2,26 +2,23 @@
 
 import os
 import warnings
-from collections import Counter
 from contextlib import AbstractContextManager, ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from refimpl.accounting import Budget
 from refimpl.accounting.budget import file_id, paying
 from refimpl.accounting.caveats import PrivacyLeakWarning
 from refimpl.accounting.charges import Payment, Request
+from refimpl.algorithms import METHODS, ONE_VS_REST
+from refimpl.algorithms.private_descent import Options
 from refimpl.data import inputs
-from refimpl.data.blocks import Blocks
 from refimpl.data.class_weights import keys_for, public_weights
-from refimpl.data.rows import Rows
-from refimpl.data.scratch import ScratchFile
-from refimpl.data.sources import InMemory, Source, Stream, column_names, open_sources
-from refimpl.data.stats import DatasetStats, dataset_stats, digest, training_order
-from refimpl.data.threads import fitting
+from refimpl.data.containers import column_names
 from refimpl.dispatch import (
     Array,
     ProcessGroup,
@@ -34,7 +31,7 @@ from refimpl.dispatch import (
     sharding_of,
 )
 from refimpl.mechanisms.keys import key_on_stream
-from refimpl.training.accountant import Accountant
+from refimpl.mechanisms.releases import Accountant
 from refimpl.training.checkpoint import Checkpoint, open_checkpoint
 from refimpl.training.dry_run import dry_run
 from refimpl.training.memory import (
@@ -44,10 +41,15 @@ from refimpl.training.memory import (
     uses_squares,
 )
 from refimpl.training.noise_source import NoiseSource
-from refimpl.training.pipeline import FLOAT_METHODS, train
 from refimpl.training.public import PublicExamples
 from refimpl.training.report import Release
 from refimpl.training.terms import require_unit
+from refimpl_common.blocks import Blocks
+from refimpl_common.rows import BlockRows
+from refimpl_common.scratch import ScratchFile
+from refimpl_common.sources import InMemory, Source, Stream, open_sources
+from refimpl_common.stats import DatasetStats, dataset_stats, digest, training_order
+from refimpl_common.threads import Threads
 
 Folder = str | os.PathLike[str] | None
 
@@ -65,6 +67,7 @@ class FitResult:
     multilabel: bool
     too_small: list[Any]
     """The classes that noisy counts show to be too small to learn."""
+    backend: str
 
 
 @dataclass
@@ -95,7 +98,8 @@ class PrivateFit:
         classes = None if self.classes is None else self.classes.tolist()
         workers.agree(**self.settings, classes=classes, unit=self.unit)
         self._require_one_budget(workers)
-        with fitting(), ExitStack() as stack:
+        with ExitStack() as stack:
+            threads = stack.enter_context(closing(Threads()))
             if sharded is not None:
                 stack.enter_context(sharded.device_by_device())
             with workers.together():
@@ -122,20 +126,17 @@ class PrivateFit:
 
             like = np.zeros(1, np.float32) if sources[0].sample is None else sources[0].sample
             with workers.together():
-                devices = self._devices(sources, stats, like, stack)
+                devices = self._devices(sources, stats, like, threads, stack)
             key = key_on_stream(self.seed, paid.stream)
-            self._noise_source = NoiseSource(key, workers, checkpoint, devices[0].like, paid)
-            stack.callback(self._noise_source.draws.close)
-            accountant = Accountant(self.mu, self._noise_source)
-            *head, count, small = train(
-                Rows(devices, len(stats.classes), workers),
-                accountant,
-                self.settings["method"],
-                steps=self.settings["steps"],
-                progress=self.progress and workers.is_leader,
-                start=start,
-                class_weight=class_weight,
-            )
+            noise = NoiseSource(key, threads, workers, checkpoint, devices[0].like, paid)
+            self._noise_source, accountant = noise, Accountant(self.mu, noise)
+            options = Options(self.settings["steps"], start, class_weight)
+            if self.progress and workers.is_leader:
+                options = options._replace(
+                    track=partial(tqdm, desc="training", delay=1, leave=False)
+                )
+            fit = METHODS[self.settings["method"]]
+            *head, count, small = fit(BlockRows(devices, workers), accountant, options)
             self._noise_source.finish()
             coef, intercept = (_hand_back(part[order], like, sharded, workers) for part in head)
         layout = sources[0].layout or {"n_features_in_": stats.width}
@@ -152,6 +153,7 @@ class PrivateFit:
             releases,
             stats.multilabel,
             rare,
+            devices[0].backend.describe(devices[0].like),
         )
 
     def _order(self, stats: DatasetStats, columns: list[str] | None) -> Array:
@@ -236,7 +238,7 @@ class PrivateFit:
     def _check_multilabel(self) -> None:
         method = self.settings["method"]
         unfit = {
-            f"method {method!r}": method in FLOAT_METHODS,
+            f"method {method!r}": method in ONE_VS_REST,
             "public": self.public is not None,
             "class_weight": self.class_weight is not None,
         }
@@ -244,7 +246,12 @@ class PrivateFit:
             raise ValueError(f"{name} needs one label a row, but y is a matrix with several")
 
     def _devices(
-        self, sources: list[Source], stats: DatasetStats, like: Array, stack: ExitStack
+        self,
+        sources: list[Source],
+        stats: DatasetStats,
+        like: Array,
+        threads: Threads,
+        stack: ExitStack,
     ) -> list[Blocks]:
         """Raises if the fit could not run on them."""
         backend, method = choose_backend(like, self.backend), self.settings["method"]
@@ -255,17 +262,15 @@ class PrivateFit:
         devices = []
         for source, count in zip(sources, stats.counts, strict=True):
             scratch = self._scratch(stack) if isinstance(source, Stream) else None
-            blocks = Blocks(source, count, stats, backend, scratch)
+            blocks = Blocks(source, count, stats, backend, threads, scratch)
             blocks.room = room_for_rows(blocks, classes, squares, isinstance(source, InMemory))
-            size = blocks.bytes_kept(as_floats=method in FLOAT_METHODS)
+            size = blocks.bytes_kept()
             if scratch is not None and size > blocks.room:
                 scratch.require_room(size)
             devices.append(blocks)
-        if stats.grouped and method not in FLOAT_METHODS:
-            require_room_for_people(devices, sum(stats.counts))
-        if devices[0].accelerated:
-            nobody = replace(stats, group_sizes=Counter(), counts=[0])
-            dry_run(Blocks(sources[0], 0, nobody, backend, None), classes, method, squares)
+        if stats.grouped:
+            require_room_for_people(devices)
+        dry_run(sources[0], devices[0], threads, method, squares)
         return devices
 
     def _scratch(self, stack: ExitStack) -> ScratchFile | None:

@@ -3,10 +3,8 @@
 import math
 
 from refimpl import limits
-from refimpl.data.blocks import Blocks
-from refimpl.dispatch import backend_of
-from refimpl.training.centring import COUNT_SHARE
-from refimpl.training.methods import auto
+from refimpl.algorithms.private_descent import COUNT_SHARE, signal_of, whitens
+from refimpl_common.blocks import Blocks
 
 # Bytes an entry at the peak, the least measured with float32 rows: copies, and float64 noise.
 _WEIGHT_BYTES = 48
@@ -22,7 +20,7 @@ def uses_squares(method: str, width: int, classes: int, people: int, mu: float) 
     if method == "auto":
         # The fit goes by the noisy count, which may be higher.
         count = people and people + 5 / (mu * math.sqrt(COUNT_SHARE))
-        return auto.is_strong(auto.signal_of(count, classes, width, mu))
+        return whitens(signal_of(count, classes, width, mu))
     return method != "adam"
 
 
@@ -42,9 +40,9 @@ def require_room(method: str, width: int, classes: int, people: int, mu: float) 
         )
 
 
-def require_room_for_people(devices: list[Blocks], rows: int) -> None:
-    """Each person's rows are gathered, at a byte an entry. Tiles can be half empty."""
-    size = rows * devices[0].row_bytes(as_floats=False)
+def require_room_for_people(devices: list[Blocks]) -> None:
+    """Each person's rows are gathered, at a byte an entry. Some seats stay empty."""
+    size = sum(blocks.bytes_kept() for blocks in devices) * 9 // 8
     if (scratch := devices[0].scratch) is not None:
         scratch.require_room(2 * size)
     else:
@@ -53,10 +51,10 @@ def require_room_for_people(devices: list[Blocks], rows: int) -> None:
 
 def room_for_rows(blocks: Blocks, classes: int, squares: bool, in_memory: bool) -> float:
     """The bytes of their device in which blocks may be kept. Refuses a device that is too full."""
-    backend, width = backend_of(blocks.like), blocks.width
+    backend, width = blocks.backend, blocks.stats.width
     if not blocks.accelerated:
-        # A stream takes no memory that grows with it, but a small one is not handed over again.
-        return math.inf if in_memory else 0 if backend.name == "numpy" else _SMALL_STREAM
+        # A stream takes no memory that grows with it, but a small one is not read for each step.
+        return math.inf if in_memory else _SMALL_STREAM
     free = backend.free_memory(blocks.like)
     free = _HEADROOM * (limits.memory() if free is None else free)
     needed = _WEIGHT_BYTES * classes * width + squares * _SQUARE_BYTES * width**2

@@ -1,34 +1,35 @@
 """Each noisy value is made once: by one worker, and never again after an interruption."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from array_api_compat import array_namespace, device
 
 from refimpl.accounting.charges import Payment
-from refimpl.data.exact import ExactSum, noisy_value
-from refimpl.data.rows import Total
 from refimpl.dispatch import Array, ProcessGroup, backend_of, constant, to_host
 from refimpl.dispatch.transfer import beside
 from refimpl.mechanisms import NoiseKey
+from refimpl.mechanisms.releases import Draw, Noise, Order, in_units
 from refimpl.training.checkpoint import Checkpoint
-from refimpl.training.draws import Draw, Draws
+from refimpl_common.draws import Draws
+from refimpl_common.threads import Threads
 
 
-class NoiseSource:
+class NoiseSource(Noise):
     """Only the leader holds the checkpoint, commits the payment, and draws noise."""
 
     def __init__(
         self,
         key: NoiseKey,
+        threads: Threads,
         workers: ProcessGroup,
         checkpoint: Checkpoint | None,
         like: Array,
-        payment: Payment | None = None,
+        payment: Payment,
     ) -> None:
-        self.draws, self._payment = Draws(key), payment or Payment()
-        self._workers, self._checkpoint, self._like = workers, checkpoint, like
+        self._draws, self._payment = Draws(key, threads), payment
+        self._workers, self._checkpoint = workers, checkpoint
         self._recorded = workers.gather(0 if checkpoint is None else checkpoint.count())[0]
         # A sum on one worker's GPU would wait for ever for one on another's CPU.
         backend = backend_of(like)
@@ -39,23 +40,21 @@ class NoiseSource:
         self.used = False
         """Whether anything may have been released."""
 
-    def place(self, values: Array) -> Array:
-        return constant(values, self._like)
+    def expect(self, draws: Iterable[Draw]) -> None:
+        self._draws.plan(draws)
 
-    def publish_exact(
-        self, name: str, spent: float, total: ExactSum, draw: Draw, unit: float
+    def publish(
+        self, name: str, spent: float, orders: Sequence[Order], use: Callable[..., Array]
     ) -> Array:
-        """(The workers' sum + the draw) · unit, on every worker, after one all-reduce.
-
-        `spent` is the share of μ² gone, this one included.
-        """
+        """On every worker, after one all-reduce for each sum."""
         if (values := self._replay(name, spent)) is not None:
-            return constant(values, total.like)
-        if self._workers.size == 1:
-            value = noisy_value(*self._sum_and_noise(total, draw), unit, total.like)
-        else:
-            value = noisy_value(self._all_reduce(total, draw), 0, unit, total.like)
+            return constant(values, orders[0].total.like)
+        if self._workers.is_leader:
+            self._draws.begin(order.draw for order in orders)
+        noisy = self._noisy_sum if self._workers.size == 1 else self._all_reduce
+        sums = [in_units(noisy(order), order.unit, order.total.like) for order in orders]
         self.used = True
+        value = use(*sums)
         try:
             self._record(name, spent, value)
         except Exception as error:
@@ -64,48 +63,25 @@ class NoiseSource:
                 raise
         return value
 
-    def publish(
-        self, name: str, spent: float, totals: Sequence[Total], noised: Callable[..., Array]
-    ) -> Array:
-        """`noised(*the workers' float sums, on the host)`, on every worker's device."""
-        if (values := self._replay(name, spent)) is not None:
-            return self.place(values)
-        with self._workers.together():
-            self._raise_failure()
-            sums = [total() for total in totals]
-        sums = [self._workers.sum(part) for part in sums]
-        self.used = True
-
-        def make() -> Array:
-            self._payment.commit()
-            return self._record(name, spent, noised(*sums))
-
-        if self._workers.size == 1:
-            return make()
-        return self.place(self._workers.from_leader(lambda: to_host(make())))
-
     def finish(self) -> None:
         """Raise on every worker if one has failed."""
         with self._workers.together():
             self._raise_failure()
 
-    def _sum_and_noise(self, total: ExactSum, draw: Draw) -> tuple[Array, Array]:
-        self.draws.begin()
-        own = total.take()
+    def _noisy_sum(self, order: Order) -> Array:
+        own = order.total.take()
         self._payment.commit()
-        return own, constant(self.draws.take(draw), own)
+        own += constant(self._draws.take(order.draw), own)
+        return own
 
-    def _all_reduce(self, total: ExactSum, draw: Draw) -> Array:
+    def _all_reduce(self, order: Order) -> Array:
         """The leader's part carries the noise, and one more entry counts the failures."""
+        total = order.total
         xp, size = array_namespace(total.like), math.prod(total.shape)
         failures = xp.zeros(1, dtype=xp.int64, device=device(total.like))
         try:
             self._raise_failure()
-            own = (
-                xp.add(*self._sum_and_noise(total, draw))
-                if self._workers.is_leader
-                else total.take()
-            )
+            own = self._noisy_sum(order) if self._workers.is_leader else total.take()
             own = xp.concat([xp.reshape(own, (size,)), failures])
         except Exception as error:
             self._failure = error
@@ -119,13 +95,12 @@ class NoiseSource:
         if self._failure is not None:
             raise self._failure
 
-    def _record(self, name: str, spent: float, value: Array) -> Array:
+    def _record(self, name: str, spent: float, value: Array) -> None:
         """On disk before anything that is released depends on it."""
         if self._checkpoint is not None:
             values = np.asarray(to_host(value))
-            self._checkpoint.record(self._index - 1, name, spent, self.draws.position, values)
+            self._checkpoint.record(self._index - 1, name, spent, self._draws.position, values)
             self._payment.commit()
-        return value
 
     def _replay(self, name: str, spent: float) -> Array | None:
         """Move on to the next release, and return it if the checkpoint holds it."""
@@ -138,7 +113,7 @@ class NoiseSource:
             assert self._checkpoint is not None
             values, position = self._checkpoint.replay(index, name, spent)
             self._payment.commit()
-            self.draws.skip(position)
+            self._draws.skip(position)
             return values
 
         return self._workers.from_leader(read)

@@ -1,36 +1,21 @@
-"""Public examples: where descent starts, and how far that start is trusted."""
+"""Public examples: where descent starts."""
 
 import hashlib
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import scipy.linalg
-from array_api_compat import array_namespace
 
 from refimpl.data import containers, inputs
-from refimpl.data.batches import Batch, is_stream, joined, raw_batches
+from refimpl.data.batches import Batch, checked, is_stream, joined, raw_batches
 from refimpl.data.class_weights import keys_for
-from refimpl.data.exact import FINE, WIDE_NORM, integer_product
-from refimpl.data.rounding import Rounded, round_weights
-from refimpl.data.rows import Rows
-from refimpl.data.sources import checked
-from refimpl.data.stats import DatasetStats, training_order
-from refimpl.data.threads import one_thread
 from refimpl.dispatch import Array, to_host
 from refimpl.mechanisms.clipping import unit_rows
-from refimpl.training.accountant import Accountant
-from refimpl.training.centring import truncated_sum
-from refimpl.training.methods.feature_covariance import preconditioned_step
+from refimpl_common.stats import DatasetStats, training_order
 
-RELEASE, SHARE = "accuracy of the public examples", 0.01
 _NORM = 14.0
 """Of a class's weights, in a start that is fully trusted."""
-_TRUSTED = 0.4
-"""A start is fully trusted if it takes the accuracy this far from chance to 1."""
-_OUTSIDE = 0.3
 
 
 @dataclass(frozen=True)
@@ -86,38 +71,3 @@ class PublicExamples:
             return None
         means[counts > 0] = known * (_NORM / size)
         return means
-
-
-def trusted_start(
-    rows: Rows, accountant: Accountant, start: Array, count: float
-) -> tuple[Array, float]:
-    """The start for centred rows, scaled by a trust between 0 and 1, and that trust.
-
-    Releases the number of people that it classifies rightly (sensitivity 1). Only what passes
-    chance by a standard deviation of the noise counts, so useless examples get little.
-    """
-    w = rows.constant(np.pad(start, ((0, 0), (0, 1))))
-    total = rows.rounded_sum(right_sum, (), FINE, round_weights(w, 1.0)[0])
-    right = float(to_host(accountant.release_exact(RELEASE, total, 1.0, SHARE)))
-    accuracy, chance = (right - accountant.scale(1.0, SHARE)) / count, 1 / rows.num_classes
-    trust = float(np.clip((accuracy - chance) / (1 - chance) / _TRUSTED, 0, 1))
-    return w * trust, trust
-
-
-def favouring(rows: Rows, start: Array, trust: float) -> Callable[[Array], Array]:
-    """A map that shortens a gradient outside the span of the examples' means. Noise is alike in
-    all directions, but the signal lies mostly in that span.
-    """
-    if not trust or 2 * len(start) > rows.width:
-        return lambda g: g
-    with one_thread():
-        basis = scipy.linalg.block_diag(scipy.linalg.orth(start.T, 1e-6), 1.0)  # and the intercept
-    vectors, cut = rows.constant(np.round(basis * WIDE_NORM), rows.xp.float32), _OUTSIDE * trust
-    rates = rows.constant(np.full(basis.shape[1], -cut / WIDE_NORM**2))
-    return lambda g: preconditioned_step(g * (1 - cut), g, vectors, rates)
-
-
-def right_sum(rows: Rounded, w: Array) -> Array:
-    xp = array_namespace(w)
-    best = xp.astype(xp.argmax(integer_product(w, rows.q.mT), axis=0), rows.labels.dtype)
-    return truncated_sum(xp.astype(best == rows.labels, rows.weights.dtype) * rows.weights * FINE)

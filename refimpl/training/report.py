@@ -2,17 +2,7 @@
 
 from dataclasses import dataclass, field
 
-
-@dataclass(frozen=True)
-class Release:
-    """One value that left the private rows, with Gaussian noise of `scale` on it."""
-
-    name: str
-    sensitivity: float
-    """How far one person can move the value, in the L2 norm."""
-    scale: float
-    share: float
-    """The fraction of the fit's μ² that (sensitivity / scale)² takes."""
+from refimpl.mechanisms.releases import Release as Release
 
 
 @dataclass(frozen=True)
@@ -32,3 +22,5 @@ class PrivacyReport:
     releases: tuple[Release, ...] = field(repr=False)
     public_examples: int = 0
     """How many public examples descent started from. The guarantee does not cover them."""
+    backend: str | None = field(default=None, compare=False)
+    """What the fit ran on, such as "cpu (AVX2)". None if it was trained before format version 3."""

@@ -9,7 +9,7 @@ from sklearn.model_selection import train_test_split
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from refimpl import Budget, PrivacyLeakWarning, PrivateClassifier
-from refimpl.training.pipeline import METHODS
+from refimpl.algorithms import METHODS
 
 
 @pytest.mark.filterwarnings("ignore::refimpl.PrivacyLeakWarning")

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from refimpl import Budget
 from refimpl.training import memory
 from refimpl.training.checkpoint import Checkpoint
-from refimpl.training.pipeline import METHODS
+from refimpl.algorithms import METHODS
 from tests.workers.common import data, failure, model, noise_over_scale, report, weights
 
 memory._SMALL_STREAM = 0  # so that a source can fail in the middle of a fit

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from refimpl.accounting.tradeoff import under_gaussian
+from refimpl.algorithms import ONE_VS_REST
 from refimpl.cli.explanation import wording
-from refimpl.training.pipeline import FLOAT_METHODS
 from refimpl.training.report import PrivacyReport
 
 _MANY_ROWS = 10
@@ -62,12 +62,12 @@ def _not_covered(report: PrivacyReport, columns: Mapping[str, str]) -> list[str]
         (not report.classes_public, wording.classes_from_labels("one person")),
         (report.public_examples, f"The {examples} that training used, which it may reveal."),
         (
-            report.method in FLOAT_METHODS,
+            report.backend is None and report.method in ONE_VS_REST,
             f"Rounding in the method {report.method!r}, which on very many rows can let one "
             "person count for more than the figures assume.",
         ),
         (
-            report.method not in FLOAT_METHODS,  # no file records which release trained it
+            report.backend is None and report.method not in ONE_VS_REST,
             "Rounding on very many rows, if this model was first saved in format version 1. Later "
             "releases add up exactly.",
         ),

@@ -6,12 +6,13 @@ from typing import Any, TypeAlias
 from array_api_compat import is_array_api_obj
 
 from refimpl.data import containers, inputs
-from refimpl.data.batches import Batch, is_stream, raw_batches
-from refimpl.data.fingerprint import Fingerprint
-from refimpl.data.scratch import ScratchFile
+from refimpl.data.batches import Batch, checked, is_stream, raw_batches
+from refimpl.data.containers import column_names
 from refimpl.data.sparse import is_sparse
 from refimpl.dispatch import Array, ProcessGroup, backend_of, result_dtype, sharding_of, to_host
 from refimpl.dispatch.transfer import unsplit
+from refimpl_common.fingerprint import Fingerprint
+from refimpl_common.scratch import ScratchFile
 
 
 class InMemory:
@@ -121,14 +122,6 @@ def open_sources(
     return sources or [Stream([], None, None, None)]
 
 
-def checked(batch: Batch, first_row: int = 0) -> Batch:
-    """Rows to fit on."""
-    x = containers.features(batch.x, first_row, one_dtype=True)
-    y = inputs.labels(batch.y, x, first_row)
-    groups = None if batch.groups is None else inputs.column("groups", batch.groups, x, first_row)
-    return Batch(x, y, groups)
-
-
 def form_of(batch: Batch) -> dict[str, Any]:
     """What all batches must share.
 
@@ -146,8 +139,3 @@ def form_of(batch: Batch) -> dict[str, Any]:
         "labels": batch.y.shape[1] if batch.y.ndim == 2 else kind(batch.y),
         "groups": kind(batch.groups),
     }
-
-
-def column_names(x: Any) -> list[str] | None:
-    columns = getattr(x, "column_names", getattr(x, "columns", ()))
-    return [name for name in columns if isinstance(name, str)] or None

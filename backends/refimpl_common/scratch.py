@@ -38,6 +38,11 @@ class ScratchFile:
             ) from error
         self._count += 1
 
+    def clear(self) -> None:
+        self._file.seek(0)
+        self._file.truncate()
+        self._count = 0
+
     def __iter__(self) -> Iterator[list[Array | None]]:
         self._file.seek(0)
         for _ in range(self._count):

@@ -12,10 +12,9 @@ import numpy as np
 
 from refimpl import limits
 from refimpl.data import inputs, names
-from refimpl.data.batches import Batch
-from refimpl.data.sources import Source, form_of
 from refimpl.data.units import UnitCheck
 from refimpl.dispatch import Array, ProcessGroup
+from refimpl_common.sources import Source, form_of
 
 
 @dataclass
@@ -55,15 +54,6 @@ class DatasetStats:
     @property
     def people(self) -> int:
         return len(self.group_sizes) or self.all_rows
-
-    def person_sizes(self, batch: Batch) -> Array:
-        """For each row, how many its person has."""
-        sizes = np.array([self.group_sizes[name] for name in batch.groups.tolist()])
-        if not sizes.all():
-            raise ValueError(
-                "the source changed between two passes: it gave a group that the first did not"
-            )
-        return sizes
 
 
 def dataset_stats(

@@ -1,0 +1,231 @@
+"""One device's rows, a block at a time. They are rounded once for each frame, if they can be kept.
+
+What a row adds must not depend on its place or on the number of rows. A compiler may round a
+ragged edge differently, so on an accelerator every block has one public shape, and is filled up.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from array_api_compat import array_namespace, device
+
+from refimpl.algorithms.rounding import Frame, described, round_rows
+from refimpl.data import inputs, names
+from refimpl.data.batches import Batch
+from refimpl.dispatch import Array, Backend, backend_of, constant, hand_over, to_host
+from refimpl.mechanisms.clipping import unit_rows
+from refimpl.mechanisms.exact_sum import Rounded
+from refimpl_common.scratch import ScratchFile
+from refimpl_common.sources import InMemory, Source
+from refimpl_common.stats import DatasetStats, training_order
+from refimpl_common.threads import Threads
+
+LANES = 16
+"""On a CPU, a block is filled up to a whole number of vectors."""
+MANY_ROWS = 1024
+"""A block can hold a person with this many."""
+_MAX_ROWS = 2**15
+_MAX_GROUPED_ROWS = 2**13  # people of each size fill a block up
+_MAX_ENTRIES_CPU = 2**23
+_MAX_ENTRIES_ACCELERATOR = 2**26
+_ROW_BYTES = 48
+"""What is kept for a row beside its entries, at most."""
+
+# Until it has freed something this large, glibc hands each block's temporaries back to the system,
+# and faulting them in again takes a quarter of a fit.
+np.empty(2**24, np.uint8)
+
+
+def block_rows(width: int, classes: int, accelerated: bool) -> int:
+    """A power of two. On a CPU a block stays in cache, but outweighs the sum it is added to."""
+    if accelerated:
+        rows = _MAX_ENTRIES_ACCELERATOR // max(width, classes)
+    else:
+        rows = min(
+            max(4096, 2**20 // max(width, 4 * classes)), _MAX_ENTRIES_CPU // max(width, classes)
+        )
+    return 1 << max(min(rows, _MAX_ROWS).bit_length() - 1, 4)
+
+
+class Blocks:
+    """Rounded blocks are kept on the device if they fit in `room`. Else they go to the host's
+    memory if the source is in memory, or to the scratch file if there is one. Else each pass makes
+    them again.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        count: int,
+        stats: DatasetStats,
+        backend: Backend,
+        threads: Threads,
+        scratch: ScratchFile | None = None,
+    ) -> None:
+        self._source, self._count, self.stats, self.scratch = source, count, stats, scratch
+        self.like = working_array(source.sample, backend)
+        """A float32 array on the blocks' device."""
+        self.backend = backend_of(self.like)
+        self.accelerated = self.backend.on_accelerator(self.like)
+        self._any_shape = self.backend.name == "numpy"
+        self.size = block_rows(stats.width, len(stats.classes), self.accelerated)
+        if stats.grouped:
+            self.size = max(min(self.size, _MAX_GROUPED_ROWS), MANY_ROWS)
+        self.map: Callable[..., Iterator[Any]] = itertools.starmap
+        if self.backend.wants_threads():
+            self.map = threads.map
+            if isinstance(source, InMemory) and count > self.size // 4:  # equal shares
+                blocks = -(-count // (self.size * threads.count)) * threads.count
+                self.size = max(self.padded(-(-count // blocks)), MANY_ROWS * stats.grouped)
+        self.room = 0.0
+        """The bytes of the device that the rows may take."""
+        self._order = training_order(stats.classes).astype(np.int32)
+        self._raw: list[Batch] = []
+        self._kept: Callable[[], Iterator[Rounded]] | None = None
+
+    def see(self, frame: Frame) -> None:
+        """Round in this frame from now on. Its arrays are on this device."""
+        self.frame, self._kept = frame, None
+        if self.scratch is not None:
+            self.scratch.clear()
+
+    def bytes_kept(self, entry_bytes: int = 1) -> int:
+        labels = len(self.stats.classes) * self.stats.multilabel
+        return self.padded(self._count) * (
+            entry_bytes * (self.stats.width + 1) + labels + _ROW_BYTES
+        )
+
+    def padded(self, count: int) -> int:
+        """The rows of the blocks that hold `count`."""
+        return max(count, 1) + -max(count, 1) % (LANES if self._any_shape else self.size)
+
+    def rounded(self) -> Iterator[Rounded]:
+        if self._kept is not None:
+            return self._kept()
+        return self._keeping(self.map(self._described, self._blocks()))
+
+    def on_host(self) -> Iterator[tuple[Array, Array, Array, Array]]:
+        """The q, lengths, labels and groups of each block, unfilled."""
+
+        def work(x: Array, labels: Array, groups: Array) -> tuple[Array, Array, Array, Array]:
+            q, lengths = (to_host(part)[: len(labels)] for part in round_rows(x, *self.frame))
+            return q, lengths, labels, groups
+
+        return self.map(work, self._blocks() if self._count else ())
+
+    def describe(self, q: Array, lengths: Array, labels: Array, present: Array) -> Rounded:
+        """A block from arrays that are on the device or on the host, and may be short."""
+        size = self.padded(len(present))
+        return described(*(self.upload(_filled(a, size)) for a in (q, lengths, labels, present)))
+
+    def upload(self, values: Array) -> Array:
+        if not isinstance(values, np.ndarray):
+            return values
+        return constant(values, self.like, getattr(self.backend.xp, values.dtype.name))
+
+    def _described(self, x: Array, labels: Array, groups: Array) -> Rounded:
+        return self.describe(*round_rows(x, *self.frame), labels, np.ones(len(labels), bool))
+
+    def _keeping(self, made: Iterable[Rounded]) -> Iterator[Rounded]:
+        on_device = self.bytes_kept() <= self.room
+        shelf: Any = [] if on_device or isinstance(self._source, InMemory) else self.scratch
+        # The frames that come before the intercept's feature is known are each used once or twice.
+        if shelf is None or not (on_device or self.frame.feature):
+            yield from made
+            return
+        for rows in made:
+            shelf.append(rows if on_device else [*map(to_host, rows)])
+            yield rows
+
+        def uploaded() -> Iterator[Rounded]:
+            return (Rounded(*map(self.upload, parts)) for parts in shelf)
+
+        self._kept = shelf.__iter__ if on_device else uploaded
+
+    def _blocks(self) -> Iterable[Batch]:
+        """`x` is ready to be rounded, and the labels are on the host, in the order of training."""
+        if self._raw:
+            return self._raw
+        held = isinstance(self._source, InMemory)
+        if not self._count:  # a worker with no rows still takes part in each sum
+            blocks: Iterable[Batch] = [self.empty()]
+        else:
+            blocks = self._slices() if held else self._copies()
+        made = (Batch(self._working(x), self._labels(y), groups) for x, y, groups in blocks)
+        in_place = held and backend_of(self._source.sample).name == self.backend.name
+        if (
+            self.accelerated
+            and not in_place
+            and self.bytes_kept(4) + self.bytes_kept() <= self.room
+        ):
+            self._raw = list(made)
+        return self._raw or made
+
+    def empty(self) -> Batch:
+        x = np.zeros((0, self.stats.width), np.float64 if self.stats.is_float64 else np.float32)
+        labels = np.zeros((0, len(self.stats.classes)), np.int8)
+        return Batch(x, labels if self.stats.multilabel else self.stats.classes[:0])
+
+    def _slices(self) -> Iterator[Batch]:
+        (batch,) = self._source.batches()
+        xp = array_namespace(batch.x)
+        if self._any_shape and batch.x.dtype in (xp.float32, xp.float64):
+            batch = batch._replace(x=to_host(batch.x))  # a view, if it is in the CPU's memory
+        return (batch.rows(start, start + self.size) for start in range(0, self._count, self.size))
+
+    def _copies(self) -> Iterator[Batch]:
+        """Whole blocks, from a source that may reuse its buffers."""
+        x, columns, used = None, [], 0
+        for batch in self._source.batches():
+            start = 0
+            while start < len(batch.x):
+                part = batch.rows(start, start := start + self.size - used)
+                if x is None:
+                    x = np.empty((self.size, self.stats.width), self.empty().x.dtype)
+                x[used : (used := used + len(part.x))] = part.x
+                columns.append([None if c is None else c.copy() for c in part[1:]])
+                if used == self.size:
+                    yield Batch(x, *_joined(columns))
+                    x, columns, used = None, [], 0
+        if x is not None:
+            yield Batch(x[:used], *_joined(columns))
+
+    def _labels(self, y: Array) -> Array:
+        if self.stats.multilabel:
+            return y
+        return (
+            self._order[inputs.class_indices(y, self.stats.classes)] if len(y) else self._order[:0]
+        )
+
+    def _working(self, x: Array) -> Array:
+        if self._any_shape:
+            x = to_host(x)
+            return np.ascontiguousarray(x, np.float64 if x.dtype == np.float64 else np.float32)
+        x = backend_of(x).row_major(_filled(x, self.size))
+        xp = array_namespace(x)
+        if x.dtype == xp.float64:  # the device may lack it, and the rows be outside float32's range
+            x = unit_rows(x)
+        if backend_of(x).name != self.backend.name:
+            return constant(to_host(x), self.like)
+        return xp.astype(x, xp.float32, copy=False)
+
+
+def working_array(sample: Array | None, backend: Backend) -> Array:
+    """Where rows like `sample` are worked on. Arrays in the CPU's memory all share one backend."""
+    sample = np.zeros((1, 1)) if sample is None else sample
+    library = array_namespace(sample)
+    like = hand_over(library.zeros_like(sample, dtype=library.float32), backend)
+    return np.zeros(1, np.float32) if backend.shares_cpu_kernels(like) else like
+
+
+def _filled(values: Array, size: int) -> Array:
+    if values.shape[0] == size:
+        return values
+    xp, shape = array_namespace(values), (size - values.shape[0], *values.shape[1:])
+    return xp.concat([values, xp.zeros(shape, dtype=values.dtype, device=device(values))])
+
+
+def _joined(parts: list[list[Array]]) -> list[Array]:
+    return [None if c[0] is None else names.joined(c) for c in zip(*parts, strict=True)]

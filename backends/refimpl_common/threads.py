@@ -1,0 +1,112 @@
+"""The host's threads. Their number changes no bit of a model."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
+from typing import Any
+
+from threadpoolctl import ThreadpoolController
+
+_MOST_THREADS = 16  # each holds a block's temporaries, and they share the interpreter
+
+
+class Task:
+    """Work that runs exactly once, on whichever thread comes to it first."""
+
+    def __init__(self, work: Callable[[], Any]) -> None:
+        self._work, self.outcome = [work], Future[Any]()
+
+    def run(self) -> None:
+        try:
+            work = self._work.pop()
+        except IndexError:
+            return
+        try:
+            self.outcome.set_result(work())
+        except BaseException as error:
+            self.outcome.set_exception(error)
+            if not isinstance(error, Exception):
+                raise
+
+    def result(self) -> Any:
+        self.run()
+        return self.outcome.result()
+
+
+class Threads:
+    """As many as BLAS has, so that the usual limits hold. The calling thread is one of them."""
+
+    def __init__(self, most: int = _MOST_THREADS) -> None:
+        limits = (int(library["num_threads"]) for library in _blas().info())
+        self.count = min(min(limits, default=os.cpu_count() or 1), most)
+        self._pool = ThreadPoolExecutor(max(self.count - 1, 1), "refimpl")
+
+    def start(self, work: Callable[[], Any]) -> Task:
+        task = Task(work)
+        if self.count > 1:
+            with suppress(RuntimeError):  # the main thread has ended, or no thread can start
+                self._pool.submit(task.run)
+        return task
+
+    def map(self, function: Callable[..., Any], items: Iterable[Any]) -> Iterator[Any]:
+        """`itertools.starmap`. The items are drawn on the calling thread, and few ahead."""
+        begun: deque[Task] = deque()
+
+        def first() -> Any:
+            for task in begun:
+                if not begun[0].outcome.done():
+                    task.run()
+            return begun.popleft().result()
+
+        for item in items:
+            begun.append(self.start(partial(function, *item)))
+            if len(begun) >= 2 * self.count - 1:
+                yield first()
+        while begun:
+            yield first()
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+
+# BLAS's limit is global, so the first to come sets it and the last to leave restores it.
+_limit, _counting = ExitStack(), threading.Lock()
+_holders: set[object] = set()
+
+
+def _after_fork() -> None:
+    """The child has none of the threads that would have left."""
+    _counting.release()
+    _holders.clear()
+    _limit.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_counting.acquire, after_in_parent=_counting.release, after_in_child=_after_fork
+    )
+
+
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """BLAS orders its additions by its threads, and `torchrun` changes their number."""
+    with _counting:
+        if not _holders:
+            _limit.enter_context(_blas().limit(limits=1))
+        _holders.add(own := object())
+    try:
+        yield
+    finally:
+        with _counting:
+            _holders.discard(own)
+            if not _holders:
+                _limit.close()

@@ -1,0 +1,139 @@
+"""Rounding to int8: the step between an algorithm's real numbers and its exact sums.
+
+Everything here is a proposal, which `mechanisms/exact_sum.py` checks. A row's scale and dither come
+from that row alone, and the weights' scale is public.
+"""
+
+import math
+from typing import NamedTuple
+
+from array_api_compat import array_namespace, device
+
+from refimpl.dispatch import Array, compiled, kernel
+from refimpl.mechanisms.clipping import unit_rows
+from refimpl.mechanisms.exact_sum import BOUND, BYTE, Rounded, integer_product, measured
+
+WIDE_NORM = 3800
+"""Rounding adds at most √width/2 to a norm, so this one stays under 2¹² at any allowed width."""
+PHASES = 2**15
+GOLDEN = 20251
+"""`PHASES` over the golden ratio: its multiples spread evenly."""
+
+
+class Frame(NamedTuple):
+    """How a row x is seen: as [x/‖x‖ − centre, feature] @ whitener. All of it is public."""
+
+    centre: Array
+    feature: float = 0.0
+    """The constant whose weight is the intercept."""
+    whitener: Array | None = None
+    """Integers in float32, rounded from columns of norm at most `WIDE_NORM`."""
+
+
+@kernel
+def round_rows(
+    x: Array, centre: Array, feature: float, whitener: Array | None
+) -> tuple[Array, Array]:
+    """The rows in a `Frame`: their directions in int8, and their lengths."""
+    xp = array_namespace(x)
+    x = xp.astype(unit_rows(x), xp.float32, copy=False) - centre
+    x = xp.concat([x, xp.ones_like(x[:, :1]) * feature], axis=1)
+    if whitener is not None:
+        # At 12 bits a side no partial sum passes 2²⁴, so the order of the additions is no matter.
+        steps = _lengths(x)[:, None] / WIDE_NORM
+        x = (xp.round(x / steps) @ whitener) * steps
+    lengths, peaks = _lengths(x), xp.clip(xp.max(xp.abs(x), axis=1), min=1e-15)
+    # A row with a few large entries gets a shorter q, and so room for a longer r.
+    scales = xp.minimum(target_norm(x.shape[1]) / lengths, BYTE / peaks)
+    return xp.astype(xp.round(x * scales[:, None]), xp.int8), lengths
+
+
+def target_norm(width: int) -> float:
+    """The norm N that rows are scaled to, which leaves B/N for their residuals.
+
+    Rounding costs about width/24N² of a row, and N/2B of its residual. This N minimises the sum.
+    """
+    return max(float(BYTE), math.cbrt(width * BOUND / 6))
+
+
+def described(q: Array, lengths: Array, labels: Array, present: Array) -> Rounded:
+    """The result of `round_rows`, ready to be summed."""
+    return measured(q, labels, lengths, _phases(q, labels), present)
+
+
+@compiled
+def round_weights(w: Array, factor: float) -> tuple[Array, Array]:
+    """`factor` · w as int8 and a scale."""
+    xp = array_namespace(w)
+    step = (xp.max(xp.abs(w)) + 1e-30) / BYTE
+    return xp.astype(xp.round(w / step), xp.int8), step * factor
+
+
+def logits(products: Array, rows: Rounded, scale: Array) -> Array:
+    """(classes, rows), for rows of norm 1. `products` is the rounded weights times qᵀ."""
+    return array_namespace(products).astype(products, scale.dtype) * (scale / rows.norms)
+
+
+def dithered(values: Array, phases: Array) -> Array:
+    """Each entry of a column for each row, rounded down or up so as to be right on average.
+
+    With many classes, rounding to nearest would zero every small probability.
+    """
+    xp = array_namespace(values)
+    offsets = (_spread(values.shape[0], phases)[:, None] + phases) % PHASES
+    return xp.floor(values + xp.astype(offsets, values.dtype) / PHASES)
+
+
+def longest_entries(rows: Rounded) -> Array:
+    """For each row, the largest whole number that can go with its q as an r of one entry."""
+    xp = array_namespace(rows.q)
+    return xp.floor(xp.sqrt(xp.astype(rows.limits, xp.float32) + 0.5))
+
+
+def as_bytes(values: Array) -> Array:
+    xp = array_namespace(values)
+    return xp.astype(xp.clip(values, min=-float(BYTE), max=float(BYTE)), xp.int8)
+
+
+def weighted_rows(rows: Rounded, weights: Array | float = 1.0) -> Array:
+    """Rows g for which g gᵀ is about B · weight · x xᵀ, for x of norm 1 and weights up to 1."""
+    return rescaled(rows.q, _root_weights(rows, weights), rows.phases)
+
+
+@kernel
+def rescaled(q: Array, factors: Array, phases: Array) -> Array:
+    """q · factors / 2¹⁵, dithered, in int8. Each row has a dither of its own for each column."""
+    xp = array_namespace(q)
+    offsets = phases[:, None] * (_spread(q.shape[1], phases) | 1) % PHASES
+    return xp.astype((xp.astype(q, xp.int32) * factors[:, None] + offsets) >> 15, xp.int8)
+
+
+@compiled
+def _root_weights(rows: Rounded, weights: Array | float) -> Array:
+    # Dithering adds about width/6 to ‖g‖², give or take 0.8‖g‖. Leave room for that, thrice over.
+    xp, squares = array_namespace(rows.q), max(BOUND - rows.q.shape[1] / 6 - 2.5 * BYTE, BOUND / 2)
+    factors = xp.clip((squares * weights) ** 0.5 / rows.norms, max=1.0)
+    return xp.astype(factors * PHASES, xp.int32)
+
+
+@compiled
+def _phases(q: Array, labels: Array) -> Array:
+    xp = array_namespace(labels)
+    columns = xp.arange(q.shape[1], dtype=xp.int32, device=device(labels))
+    hashes = integer_product(xp.astype(columns % 127 * 37 % 127 + 1, xp.int8)[None, :], q.mT)[0, :]
+    return (hashes + 73 * labels if labels.ndim == 1 else hashes) % PHASES * GOLDEN % PHASES
+
+
+def _spread(count: int, like: Array) -> Array:
+    xp = array_namespace(like)
+    return xp.arange(count, dtype=xp.int32, device=device(like)) % PHASES * GOLDEN % PHASES
+
+
+def _lengths(x: Array) -> Array:
+    return array_namespace(x).clip(row_norms(x), min=1e-15)
+
+
+@kernel
+def row_norms(x: Array) -> Array:
+    """A row's norm must not depend on its place among the others."""
+    return array_namespace(x).linalg.vector_norm(x, axis=-1)

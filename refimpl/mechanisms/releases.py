@@ -1,0 +1,151 @@
+"""The one way in which a fit releases anything: an exact sum, with Gaussian noise, on account.
+
+An integer sum S is released as S + round(Z), with Z Gaussian. That equals round(S + Z), so it is a
+Gaussian release, post-processed.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+from array_api_compat import array_namespace
+
+from refimpl.dispatch import Array, compiled, constant
+from refimpl.mechanisms.exact_sum import ExactSum
+from refimpl.mechanisms.keys import NoiseKey, next_generator
+from refimpl.mechanisms.noise import symmetric_normal
+
+MAX_SCALE = 2.0**50
+"""Beyond it, a float64 draw would miss some integers."""
+# Shares that sum to 1 only up to rounding must still fit in the budget.
+_HEADROOM = 1 + 1e-10
+
+
+@dataclass(frozen=True)
+class Release:
+    """One value that left the private rows, with Gaussian noise of `scale` on it."""
+
+    name: str
+    sensitivity: float
+    """How far one person can move the value, in the L2 norm."""
+    scale: float
+    share: float
+    """The fraction of the fit's μ² that (sensitivity / scale)² takes."""
+
+
+class Draw(NamedTuple):
+    """Rounded noise. A symmetric matrix is released as one triangle, with the entries off the
+    diagonal times √2. That vector has the matrix's Frobenius norm.
+    """
+
+    shape: tuple[int, ...]
+    scale: float
+    symmetric: bool = False
+
+    def make(self, generator: np.random.Generator) -> Array:
+        noise = np.empty(self.shape, np.int64)
+        if not self.symmetric:
+            return np.rint(generator.normal(0.0, self.scale, self.shape), noise, casting="unsafe")
+        for matrix in noise.reshape(-1, *self.shape[-2:]):
+            np.rint(symmetric_normal(generator, self.scale, len(matrix)), matrix, casting="unsafe")
+        return noise
+
+
+class Order(NamedTuple):
+    """A sum that has been paid for, and the noise that it must get."""
+
+    total: ExactSum
+    draw: Draw
+    unit: float
+    """What 1 in the sum stands for."""
+
+
+class Noise:
+    """In one process, with nothing recorded."""
+
+    def __init__(self, key: NoiseKey) -> None:
+        self.key = key
+
+    def expect(self, draws: Iterable[Draw]) -> None:
+        """These come next, if that is of any use."""
+
+    def publish(
+        self, name: str, spent: float, orders: Sequence[Order], use: Callable[..., Array]
+    ) -> Array:
+        """`use(*the noisy sums)`. `spent` is the share of μ² gone, these included."""
+        values = []
+        for total, draw, unit in orders:
+            exact = total.take()
+            noise = constant(draw.make(next_generator(self.key)), exact)
+            values.append(in_units(exact + noise, unit, total.like))
+        return use(*values)
+
+
+@compiled
+def in_units(noisy: Array, unit: float, like: Array) -> Array:
+    """The integers have met the noise before they meet a float."""
+    return array_namespace(noisy).astype(noisy, like.dtype) * unit
+
+
+class Accountant:
+    """Hands out Gaussian releases until their μ² reaches the fit's, and refuses more.
+
+    A release's share and sensitivity may depend on earlier releases: the fit as a whole is
+    still μ-GDP (Smith and Thakurta, arXiv 2210.17520).
+    """
+
+    def __init__(self, mu: float, noise: Noise) -> None:
+        self.mu, self._noise = mu, noise
+        self.releases: list[Release] = []
+        self._unspent = Fraction(mu) ** 2
+
+    @property
+    def remaining(self) -> float:
+        """The share of μ² that no release has taken."""
+        return 1 - math.fsum(release.share for release in self.releases)
+
+    def scale(self, sensitivity: float, share: float) -> float:
+        """The noise that such a release would carry."""
+        return _HEADROOM * sensitivity / (self.mu * math.sqrt(share))
+
+    def integer_scale(self, bound: float, share: float) -> float:
+        """The noise on an exact sum. It is rounded up, so as to cost no more than is recorded."""
+        scale = self.scale(bound, share) * (1 + 2**-48)
+        if scale > MAX_SCALE:
+            raise ValueError(
+                "epsilon is too small: its noise would not fit in the fit's integers; "
+                "raise epsilon or delta, or take fewer steps"
+            )
+        return scale
+
+    def expect(self, shape: tuple[int, ...], bound: float, shares: Iterable[float]) -> None:
+        """Announce the next releases. Their noise depends on no row, so it may be drawn early."""
+        self._noise.expect(Draw(shape, self.integer_scale(bound, share)) for share in shares)
+
+    def release(self, name: str, total: ExactSum, sensitivity: float, share: float) -> Array:
+        """The noisy sum, in units in which its bound is `sensitivity`."""
+        return self.publish(name, [self.pay(name, sensitivity, share)(total)], lambda value: value)
+
+    def pay(self, name: str, sensitivity: float, share: float) -> Callable[[ExactSum], Order]:
+        """Pay for a release that is too large to hold. Returns a function to call once on each of
+        its parts, whose bound must be that of all the parts together.
+        """
+        scale = self.scale(sensitivity, share)
+        cost = (Fraction(sensitivity) / Fraction(scale)) ** 2
+        if cost > self._unspent:
+            raise RuntimeError(f"releasing the {name} would overspend the fit's budget")
+        self._unspent -= cost
+        self.releases.append(Release(name, sensitivity, scale, share))
+
+        def order(total: ExactSum) -> Order:
+            draw = Draw(total.shape, self.integer_scale(total.bound, share), total.symmetric)
+            return Order(total, draw, sensitivity / total.bound)
+
+        return order
+
+    def publish(self, name: str, orders: Sequence[Order], use: Callable[..., Array]) -> Array:
+        """`use(*the noisy sums)`, which is all that a checkpoint need keep of them."""
+        return self._noise.publish(name, 1 - self.remaining, orders, use)

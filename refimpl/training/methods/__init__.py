@@ -1,1 +1,0 @@
-"""One file a training method. Each has a `fit` that returns (classes, width) weights."""
