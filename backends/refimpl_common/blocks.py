@@ -16,7 +16,7 @@ from refimpl.data import inputs, names
 from refimpl.data.batches import Batch
 from refimpl.dispatch import Array, Backend, backend_of, constant, hand_over, to_host
 from refimpl.mechanisms.clipping import unit_rows
-from refimpl.mechanisms.exact_sum import Rounded
+from refimpl.mechanisms.exact_sum import FEW_ROWS, Rounded
 from refimpl_common.scratch import ScratchFile
 from refimpl_common.sources import InMemory, Source
 from refimpl_common.stats import DatasetStats, training_order
@@ -44,7 +44,7 @@ def block_rows(width: int, classes: int, accelerated: bool) -> int:
         rows = _MAX_ENTRIES_ACCELERATOR // max(width, classes)
     else:
         rows = min(
-            max(4096, 2**20 // max(width, 4 * classes)), _MAX_ENTRIES_CPU // max(width, classes)
+            max(8192, 2**20 // max(width, 4 * classes)), _MAX_ENTRIES_CPU // max(width, classes)
         )
     return 1 << max(min(rows, _MAX_ROWS).bit_length() - 1, 4)
 
@@ -65,6 +65,7 @@ class Blocks:
         scratch: ScratchFile | None = None,
     ) -> None:
         self._source, self._count, self.stats, self.scratch = source, count, stats, scratch
+        self.in_memory = isinstance(source, InMemory)
         self.like = working_array(source.sample, backend)
         """A float32 array on the blocks' device."""
         self.backend = backend_of(self.like)
@@ -73,12 +74,16 @@ class Blocks:
         self.size = block_rows(stats.width, len(stats.classes), self.accelerated)
         if stats.grouped:
             self.size = max(min(self.size, _MAX_GROUPED_ROWS), MANY_ROWS)
+        elif not self.in_memory and not self.accelerated:
+            self.size = max(self.size // 2, LANES)  # each is a copy, and several are on their way
         self.map: Callable[..., Iterator[Any]] = itertools.starmap
         if self.backend.wants_threads():
             self.map = threads.map
-            if isinstance(source, InMemory) and count > self.size // 4:  # equal shares
+            if self.in_memory and count > MANY_ROWS:  # equal shares
                 blocks = -(-count // (self.size * threads.count)) * threads.count
-                self.size = max(self.padded(-(-count // blocks)), MANY_ROWS * stats.grouped)
+                self.size = self.padded(-(-count // blocks))
+                if stats.grouped:  # with room for empty seats, and for a person at the end
+                    self.size = max(self.padded(self.size * 9 // 8 + FEW_ROWS), MANY_ROWS)
         self.room = 0.0
         """The bytes of the device that the rows may take."""
         self._order = training_order(stats.classes).astype(np.int32)
@@ -101,10 +106,11 @@ class Blocks:
         """The rows of the blocks that hold `count`."""
         return max(count, 1) + -max(count, 1) % (LANES if self._any_shape else self.size)
 
-    def rounded(self) -> Iterator[Rounded]:
+    def rounded(self, again: bool) -> Iterator[Rounded]:
+        """`again` says that more passes are likely, for which a copy off the device would pay."""
         if self._kept is not None:
             return self._kept()
-        return self._keeping(self.map(self._described, self._blocks()))
+        return self._keeping(self.map(self._described, self._blocks()), again)
 
     def on_host(self) -> Iterator[tuple[Array, Array, Array, Array]]:
         """The q, lengths, labels and groups of each block, unfilled."""
@@ -128,11 +134,10 @@ class Blocks:
     def _described(self, x: Array, labels: Array, groups: Array) -> Rounded:
         return self.describe(*round_rows(x, *self.frame), labels, np.ones(len(labels), bool))
 
-    def _keeping(self, made: Iterable[Rounded]) -> Iterator[Rounded]:
+    def _keeping(self, made: Iterable[Rounded], again: bool) -> Iterator[Rounded]:
         on_device = self.bytes_kept() <= self.room
-        shelf: Any = [] if on_device or isinstance(self._source, InMemory) else self.scratch
-        # The frames that come before the intercept's feature is known are each used once or twice.
-        if shelf is None or not (on_device or self.frame.feature):
+        shelf: Any = [] if on_device or self.in_memory else self.scratch
+        if shelf is None or not (on_device or again):
             yield from made
             return
         for rows in made:
@@ -148,13 +153,12 @@ class Blocks:
         """`x` is ready to be rounded, and the labels are on the host, in the order of training."""
         if self._raw:
             return self._raw
-        held = isinstance(self._source, InMemory)
         if not self._count:  # a worker with no rows still takes part in each sum
             blocks: Iterable[Batch] = [self.empty()]
         else:
-            blocks = self._slices() if held else self._copies()
+            blocks = self._slices() if self.in_memory else self._copies()
         made = (Batch(self._working(x), self._labels(y), groups) for x, y, groups in blocks)
-        in_place = held and backend_of(self._source.sample).name == self.backend.name
+        in_place = self.in_memory and backend_of(self._source.sample).name == self.backend.name
         if (
             self.accelerated
             and not in_place

@@ -8,7 +8,9 @@ A person whose rows lie on several workers is gathered on one of them. Dividing 
 those workers would not do: how rows are dealt out can depend on who else is in the data.
 """
 
+import itertools
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -56,12 +58,12 @@ class People:
 
     def __init__(self, devices: list[Blocks], stats: DatasetStats, workers: ProcessGroup) -> None:
         self._devices, self._stats, self._workers = devices, stats, workers
-        self._numbers = {name: i for i, name in enumerate(stats.group_sizes)}
+        self._numbers = Counter(dict(zip(stats.group_sizes, itertools.count(1))))  # 0 is nobody
         sizes = np.fromiter(stats.group_sizes.values(), np.int64, len(self._numbers))
         self._sizes = sizes * _is_hosted(stats, workers)
         self._first, self._spans = _seating(self._sizes, devices[0])
         labels = ("i1", len(stats.classes)) if stats.multilabel else ("i4",)
-        # One record a row, so that rows move as a whole. Nobody has the number 0.
+        # One record a row, so that rows move as a whole.
         fields = [
             ("person", "i8"),
             ("lengths", "f4"),
@@ -70,6 +72,8 @@ class People:
         ]
         self._record = np.dtype(fields, align=True)
         self._kept: list[tuple[int, Rounded, Span]] = []
+        self._places: list[tuple[Array, Array]] = []
+        """For each block of rows in memory, its people and their seats."""
 
     def count(self) -> int:
         """With `PERSON` for one. Each counts as much as they do in a mean."""
@@ -107,32 +111,38 @@ class People:
 
     def _read(self, leaving: Array) -> Array:
         """Seat the rows of this worker's people, and return the others."""
-        count = 0
+        count, known = 0, iter(list(self._places))
         for blocks in self._devices:
             for q, lengths, labels, names in blocks.on_host():
-                people = np.array([self._numbers.get(name, -1) + 1 for name in names.tolist()])
+                if (found := next(known, None)) is None:
+                    people = np.fromiter(map(self._numbers.__getitem__, names.tolist()), np.int64)
+                    found = people, self._next_seats(people)
+                    self._places += [found] if blocks.in_memory else []
+                people, seats = found
                 columns = {"person": people, "lengths": lengths, "labels": labels, "q": q}
-                others = ~self._place(columns)
-                start, count = count, count + int(others.sum())
-                if not people.all() or count > len(leaving):
+                self._place(columns, seats)
+                start, count = count, count + int((seats < 0).sum())
+                if count > len(leaving):
                     raise _changed()
                 for name, values in columns.items() if count > start else ():
-                    leaving[name][start:count] = values[others]
+                    leaving[name][start:count] = values[seats < 0]
         return leaving[:count]
 
-    def _place(self, columns: Any) -> Array:
-        """Each row goes to its person's next free seat. Returns which of them are hosted here."""
-        hosted = self._sizes[columns["person"] - 1] > 0
-        rows = slice(None) if hosted.all() else hosted
-        people = columns["person"][rows] - 1
+    def _next_seats(self, numbers: Array) -> Array:
+        """For each row, its person's next free seat, or −1 if they are hosted elsewhere."""
+        people = numbers - 1
         order, places = np.argsort(people, kind="stable"), self._filled[people]
         places[order] += np.arange(len(people)) - np.searchsorted(people[order], people[order])
-        if (places >= self._sizes[people]).any():
+        hosted = self._sizes[people] > 0
+        if not numbers.all() or (places >= self._sizes[people])[hosted].any():
             raise _changed()
+        return np.where(hosted, self._first[people] + places, -1)
+
+    def _place(self, columns: Any, seats: Array) -> None:
+        rows = slice(None) if (seats >= 0).all() else seats >= 0
         for name in self._table.dtype.names:
-            self._table[name][self._first[people] + places] = columns[name][rows]
-        np.add.at(self._filled, people, 1)
-        return hosted
+            self._table[name][seats[rows]] = columns[name][rows]
+        np.add.at(self._filled, columns["person"][rows] - 1, 1)
 
     def _exchange(self, leaving: Array) -> None:
         """Each worker in turn shows the others its spare rows, which they trust it with anyway."""
@@ -144,7 +154,7 @@ class People:
                     own[:] = leaving[start : start + step]
                 shown = np.array(workers.sum(own.view(np.uint8))).view(leaving.dtype)
                 with workers.together():
-                    self._place(shown)
+                    self._place(shown, self._next_seats(shown["person"]))
 
     def _block(self, number: int, span: Span) -> tuple[int, Rounded, Span]:
         i, records = number % len(self._devices), self._table[span.start : span.stop]

@@ -62,7 +62,9 @@ class BlockRows:
             total += term
             return total
 
-        blocks = _in_turn(self._devices) if self._people is None else self._people.blocks()
+        # A vector is released once or twice in its frame, and a Gram matrix may lead to another.
+        again = len(statistic.shape) == 2 and not statistic.symmetric
+        blocks = _in_turn(self._devices, again) if self._people is None else self._people.blocks()
         total = person = None
         for term, span in self._devices[0].map(work, blocks):
             if span is None:
@@ -79,9 +81,9 @@ class BlockRows:
         return [[_beside(value, blocks.like) for value in arguments] for blocks in self._devices]
 
 
-def _in_turn(devices: list[Blocks]) -> Iterator[tuple[int, Rounded]]:
+def _in_turn(devices: list[Blocks], again: bool) -> Iterator[tuple[int, Rounded]]:
     """The devices take turns, so that all of them have work queued."""
-    for turn in itertools.zip_longest(*(blocks.rounded() for blocks in devices)):
+    for turn in itertools.zip_longest(*(blocks.rounded(again) for blocks in devices)):
         yield from ((i, rows) for i, rows in enumerate(turn) if rows is not None)
 
 

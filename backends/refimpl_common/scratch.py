@@ -12,7 +12,7 @@ import numpy as np
 
 from refimpl.dispatch import Array
 
-_HELD_IN_MEMORY = 2**25
+_HELD_IN_MEMORY = 2**22
 _ZEROS = 2**20
 
 

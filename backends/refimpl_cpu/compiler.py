@@ -36,7 +36,8 @@ def loop(*arguments: Any) -> Callable[[Callable[..., None]], Callable[..., None]
     """Compile a function of these types on its first call, to run without the GIL.
 
     Floats keep IEEE arithmetic, in the order that is written: there is no `fastmath`. So a row's
-    result is the same in any lane, in any block and on any instruction set.
+    result is the same in any lane, in any block and on any instruction set. The function
+    must be no closure, which numba would compile again in each process.
     """
     types = tuple(getattr(numba.types, a) if isinstance(a, str) else a for a in arguments)
 

@@ -1,14 +1,20 @@
 """Exact products of dense integer matrices. The right one is packed into panels as it is used."""
 
-from collections.abc import Callable
-
 import numba
 import numpy as np
 
 from refimpl.dispatch import Array
 from refimpl.mechanisms.exact_sum import FLOAT32_INTEGERS
 from refimpl_cpu.compiler import loop, reads, writes
-from refimpl_cpu.tiles import OFFSET, PANEL, TILE_ROWS, start_sums, tiles, transpose_words
+from refimpl_cpu.tiles import (
+    OFFSET,
+    PANEL,
+    TILE_ROWS,
+    narrow_tile,
+    start_sums,
+    transpose_words,
+    wide_tile,
+)
 from refimpl_cpu.vectors import LANES, aligned, integers, lane_sum, load, minimum, row_major, store
 
 _DEPTH = 2**13 // PANEL
@@ -27,7 +33,7 @@ def integer_product(a: Array, b: Array) -> Array:
     right = b if by_rows else row_major(b.T).view(np.int8)
     result, panel = _buffers(len(left), columns)
     multiply = _multiply_bytes if a.itemsize == 1 else _multiply_halves
-    multiply(left.view(np.int32), right, by_rows, offset, False, panel, result)
+    multiply(a, left.view(np.int32), right, by_rows, offset, False, panel, result)
     return result[:rows, :columns]
 
 
@@ -40,7 +46,7 @@ def integer_gram(g: Array, kept: Array) -> Array:
     left = np.empty((-(-rows // 4), width + -width % TILE_ROWS), np.int32)
     _pack(g, 0x01010101 * OFFSET, left)
     result, panel = _buffers(left.shape[1], width)
-    _multiply_bytes(left.T, g, True, OFFSET, True, panel, result)
+    _multiply_bytes(g, left.T, g, True, OFFSET, True, panel, result)
     _mirror(result[:width, :width])
     return result[:width, :width]
 
@@ -55,7 +61,9 @@ def square_norms(v: Array) -> Array:
 def pair_products(v: Array, *, seats: int) -> Array:
     pairs = np.empty((len(v) // seats, seats, seats), np.int32)
     by_rows = v.strides[1] == 1 and v.shape[1] > 1
-    _pair_products(v if by_rows else row_major(v.T), by_rows, aligned(1, LANES, np.int32), pairs)
+    _pair_products(
+        v if by_rows else row_major(v.T), by_rows, aligned(seats + 1, LANES, np.int32), pairs
+    )
     return pairs
 
 
@@ -78,42 +86,52 @@ def _words(b: Array, k: int, j: int) -> Array:
     return words
 
 
-def _multiplier(bits: int) -> Callable[..., None]:
-    wide, narrow = tiles(bits)
-
-    def multiply(
-        left: Array, b: Array, by_rows: bool, offset: int, lower: bool, panel: Array, result: Array
-    ) -> None:
-        """`b` is the right matrix if `by_rows`, and else the bytes of its transpose."""
-        rows, words = left.shape
-        columns = b.shape[1] if by_rows else len(b)
-        for k in range(0, words, _DEPTH):
-            depth = min(_DEPTH, words - k)
-            for j in range(0, columns, PANEL):
-                span = min(PANEL, columns - j)
-                if by_rows:
-                    for line in range(depth):
-                        for at in range(0, span, LANES):
-                            store(panel, line, at, _words(b, k + line, j + at))
+def _multiply(
+    a: Array,
+    left: Array,
+    b: Array,
+    by_rows: bool,
+    offset: int,
+    lower: bool,
+    panel: Array,
+    result: Array,
+) -> None:
+    """`left` is `a` in words. `b` is the right matrix if `by_rows`, else its transpose's bytes."""
+    rows, words = left.shape
+    columns = b.shape[1] if by_rows else len(b)
+    for k in range(0, words, _DEPTH):
+        depth = min(_DEPTH, words - k)
+        for j in range(0, columns, PANEL):
+            span = min(PANEL, columns - j)
+            if by_rows:
+                for line in range(depth):
+                    for at in range(0, span, LANES):
+                        store(panel, line, at, _words(b, k + line, j + at))
+            else:
+                for at in range(0, span, LANES):
+                    for line in range(0, depth, LANES):
+                        transpose_words(b, j + at, k + line, panel, line, at)
+            for at in range(0, span, LANES):
+                start_sums(panel, at, depth, offset)
+            for i in range(j - j % TILE_ROWS if lower else 0, rows, TILE_ROWS):
+                if span > PANEL - LANES:
+                    wide_tile(left, panel, result, i, j, k, 0, depth, a)
                 else:
                     for at in range(0, span, LANES):
-                        for line in range(0, depth, LANES):
-                            transpose_words(b, j + at, k + line, panel, line, at)
-                for at in range(0, span, LANES):
-                    start_sums(panel, at, depth, offset)
-                for i in range(j - j % TILE_ROWS if lower else 0, rows, TILE_ROWS):
-                    if span > PANEL - LANES:
-                        wide(left, panel, result, i, j, k, 0, depth)
-                    else:
-                        for at in range(0, span, LANES):
-                            narrow(left, panel, result, i, j, k, at, depth)
-
-    multiply.__name__ = f"multiply_int{bits}"
-    flags = "boolean", "intp", "boolean"
-    return loop(reads("int32"), reads("int8"), *flags, writes("int32"), writes("int32"))(multiply)
+                        narrow_tile(left, panel, result, i, j, k, at, depth, a)
 
 
-_multiply_bytes, _multiply_halves = _multiplier(8), _multiplier(16)
+_REST = (
+    reads("int32"),
+    reads("int8"),
+    "boolean",
+    "intp",
+    "boolean",
+    writes("int32"),
+    writes("int32"),
+)
+_multiply_bytes = loop(reads("int8"), *_REST)(_multiply)
+_multiply_halves = loop(reads("int16"), *_REST)(_multiply)
 
 
 @loop(reads("int8"), "intp", writes("int32"))
@@ -149,7 +167,7 @@ def _square_norms(v: Array, by_rows: bool, squares: Array) -> None:
 
 
 @loop(reads("int8"), "boolean", writes("int32"), writes("int32", 3))
-def _pair_products(v: Array, by_rows: bool, spare: Array, pairs: Array) -> None:
+def _pair_products(v: Array, by_rows: bool, band: Array, pairs: Array) -> None:
     people, seats, _ = pairs.shape
     if by_rows:
         for i in range(people * seats):
@@ -162,17 +180,16 @@ def _pair_products(v: Array, by_rows: bool, spare: Array, pairs: Array) -> None:
                     total
                 )
         return
-    for i in range(0, people * seats, LANES):  # each lane is a row, and meets the one `apart` on
-        first_person, first_seat = divmod(i, seats)
-        for apart in range(seats):
-            total = integers(0)
+    for i in range(0, people * seats, LANES):  # each lane is a row, and meets those that follow it
+        for nearer in range(0, seats, 2):
+            near, far = integers(0), integers(0)
             for k in range(len(v)):
-                total += load(v, k, i) * load(v, k, i + apart)
-            store(spare, 0, 0, total)
-            person, seat = first_person, first_seat
-            for lane in range(min(LANES, people * seats - i)):
-                if seat + apart < seats:
-                    pairs[person, seat, seat + apart] = pairs[person, seat + apart, seat] = spare[
-                        0, lane
-                    ]
-                person, seat = (person, seat + 1) if seat + 1 < seats else (person + 1, 0)
+                entries = load(v, k, i)
+                near += entries * load(v, k, i + nearer)
+                far += entries * load(v, k, i + nearer + 1)
+            store(band, nearer, 0, near)
+            store(band, nearer + 1, 0, far)
+        for lane in range(min(LANES, people * seats - i)):
+            person, seat = divmod(i + lane, seats)
+            for other in range(seat, seats):
+                pairs[person, seat, other] = pairs[person, other, seat] = band[other - seat, lane]

@@ -56,17 +56,18 @@ def _dot(b: Any, total: Any, left: Any, right: Any, bits: int) -> Any:
     return total
 
 
-def _tile(vectors: int, bits: int) -> Any:
+def _tile(vectors: int) -> Any:
     """`result[i : i + TILE_ROWS, j + at : …]` gets the product of the panel, from its lane `at`,
     and `depth` words of those rows of `left`, from word k. After k = 0 it is added to them.
 
-    Line `depth` of the panel holds where each sum starts. Nothing here checks a bound.
+    Line `depth` of the panel holds where each sum starts. `a` has the type of the entries.
+    Nothing here checks a bound.
     """
     columns = range(0, vectors * LANES, _REGISTER)
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
         left, panel, result = (Matrix(context, b, signature.args[n], args[n]) for n in range(3))
-        i, j, k, at, depth = args[3:]
+        (i, j, k, at, depth), bits = args[3:8], signature.args[8].dtype.bitwidth
 
         def line(matrix: Matrix, row: Any, start: Any) -> list[Any]:
             return [matrix.pointer(row, b.add(start, I64(c)), _WORDS) for c in columns]
@@ -91,16 +92,23 @@ def _tile(vectors: int, bits: int) -> Any:
 
     @intrinsic
     def tile(
-        typing: Any, left: Any, panel: Any, result: Any, i: Any, j: Any, k: Any, at: Any, depth: Any
+        typing: Any,
+        left: Any,
+        panel: Any,
+        result: Any,
+        i: Any,
+        j: Any,
+        k: Any,
+        at: Any,
+        depth: Any,
+        a: Any,
     ) -> Any:
-        return types.void(left, panel, result, *[types.intp] * 5), emit
+        return types.void(left, panel, result, *[types.intp] * 5, a), emit
 
     return tile
 
 
-def tiles(bits: int) -> tuple[Any, Any]:
-    """One as wide as a panel, and one of a single vector, for the last columns."""
-    return _tile(_TILE_VECTORS, bits), _tile(1, bits)
+wide_tile, narrow_tile = _tile(_TILE_VECTORS), _tile(1)  # the second is for the last columns
 
 
 @intrinsic

@@ -4,7 +4,8 @@ import itertools
 import json
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO
 from urllib.parse import unquote
@@ -16,6 +17,7 @@ from refimpl import limits
 from refimpl.io.cells import Cells
 from refimpl.io.data import Data, Origin, Request, batch_rows, fold
 from refimpl.io.table import Table
+from refimpl_common.threads import Threads
 
 _BUFFER = 2**16
 _PANEL_COLUMNS = 64
@@ -42,6 +44,7 @@ def read(path: Path, file: IO[bytes], request: Request) -> Iterator[Data]:
                 columns += [pa.array(values[start:first]) for values in ranges.values()]
                 origin = Origin(path, range(start, first))
                 yield table.read(Cells(origin, names, columns.__getitem__, True, aside, index))
+        pa.default_memory_pool().release_unused()
         if not first:
             names, _ = _leaves(parquet.schema_arrow.empty_table())
             yield Data(Origin(path, []), feature_names=tuple(names))
@@ -60,7 +63,7 @@ def _batches(
     names = schema.names
     is_large = parquet.metadata.row_group(group).total_byte_size > _LARGE_GROUP
     if scratch is None or not (_is_wide(parquet) and is_large):
-        yield from parquet.iter_batches(size, [group], use_threads=False)
+        yield from _one_ahead(parquet.iter_batches(size, [group], use_threads=False))
         return
     with ExitStack() as stack:
         panels = []
@@ -75,6 +78,17 @@ def _batches(
         pa.default_memory_pool().release_unused()
         for parts in zip(*panels, strict=True):
             yield pa.record_batch([column for part in parts for column in part.columns], names)
+
+
+def _one_ahead(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Decodes the next batch while the caller works on this one."""
+    with closing(Threads(most=2)) as threads:
+        decode = partial(next, batches, None)
+        batch = decode()
+        while batch is not None:
+            following = threads.start(decode)
+            yield batch
+            batch = following.result()
 
 
 def _is_wide(parquet: pq.ParquetFile) -> bool:
