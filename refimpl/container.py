@@ -19,7 +19,7 @@ import safetensors.numpy
 
 from refimpl import protected
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 from array_api_compat import array_namespace, device
 
+from refimpl.algorithms.private_descent import SPARSE_CENTRE
 from refimpl.algorithms.rounding import Frame, described, round_rows
 from refimpl.data import inputs, names
 from refimpl.data.batches import Batch
+from refimpl.data.sparse import CompressedRows, expanded
 from refimpl.dispatch import Array, Backend, backend_of, constant, hand_over, to_host
 from refimpl.mechanisms.clipping import unit_rows
 from refimpl.mechanisms.exact_sum import FEW_ROWS, Rounded
@@ -71,13 +74,17 @@ class Blocks:
         self.backend = backend_of(self.like)
         self.accelerated = self.backend.on_accelerator(self.like)
         self._any_shape = self.backend.name == "numpy"
-        self.size = block_rows(stats.width, len(stats.classes), self.accelerated)
+        # Workers exchange a person's rows as dense records.
+        self.sparse = stats.sparse and self.backend.has_cpu_kernels() and not stats.holders
+        self.size = block_rows(
+            1 if self.sparse else stats.width, len(stats.classes), self.accelerated
+        )
         if stats.grouped:
             self.size = max(min(self.size, _MAX_GROUPED_ROWS), MANY_ROWS)
-        elif not self.in_memory and not self.accelerated:
+        elif not (self.in_memory or self.accelerated or self.sparse):
             self.size = max(self.size // 2, LANES)  # each is a copy, and several are on their way
         self.map: Callable[..., Iterator[Any]] = itertools.starmap
-        if self.backend.wants_threads():
+        if self.backend.has_cpu_kernels():
             self.map = threads.map
             if self.in_memory and count > MANY_ROWS:  # equal shares
                 blocks = -(-count // (self.size * threads.count)) * threads.count
@@ -98,6 +105,9 @@ class Blocks:
 
     def bytes_kept(self, entry_bytes: int = 1) -> int:
         labels = len(self.stats.classes) * self.stats.multilabel
+        if self.sparse:  # three times a byte and its place, since products keep two more copies
+            entries = self.stats.nonzeros + (SPARSE_CENTRE + 1) * self._count
+            return 15 * entries + (labels + _ROW_BYTES) * self._count
         return self.padded(self._count) * (
             entry_bytes * (self.stats.width + 1) + labels + _ROW_BYTES
         )
@@ -169,6 +179,7 @@ class Blocks:
 
     def empty(self) -> Batch:
         x = np.zeros((0, self.stats.width), np.float64 if self.stats.is_float64 else np.float32)
+        x = CompressedRows(scipy.sparse.csr_array(x)) if self.sparse else x
         labels = np.zeros((0, len(self.stats.classes)), np.int8)
         return Batch(x, labels if self.stats.multilabel else self.stats.classes[:0])
 
@@ -181,20 +192,28 @@ class Blocks:
 
     def _copies(self) -> Iterator[Batch]:
         """Whole blocks, from a source that may reuse its buffers."""
-        x, columns, used = None, [], 0
+        parts: list[Batch] = []
+        x, used = None, 0
+
+        def block() -> Batch:
+            rows, *columns = zip(*parts, strict=True)
+            joined = (None if c[0] is None else names.joined(c) for c in columns)
+            return Batch(CompressedRows.joined([*rows]) if x is None else x[:used], *joined)
+
         for batch in self._source.batches():
             start = 0
             while start < len(batch.x):
-                part = batch.rows(start, start := start + self.size - used)
-                if x is None:
-                    x = np.empty((self.size, self.stats.width), self.empty().x.dtype)
-                x[used : (used := used + len(part.x))] = part.x
-                columns.append([None if c is None else c.copy() for c in part[1:]])
-                if used == self.size:
-                    yield Batch(x, *_joined(columns))
-                    x, columns, used = None, [], 0
-        if x is not None:
-            yield Batch(x[:used], *_joined(columns))
+                rows, *columns = batch.rows(start, start := start + self.size - used)
+                if not self.sparse:
+                    x = x if used else np.empty((self.size, rows.shape[1]), self.empty().x.dtype)
+                    x[used : used + len(rows)] = expanded(rows)
+                copies = (None if c is None else c.copy() for c in columns)
+                parts.append(Batch(rows if self.sparse else None, *copies))
+                if (used := used + len(rows)) == self.size:
+                    yield block()
+                    parts, used = [], 0
+        if used:
+            yield block()
 
     def _labels(self, y: Array) -> Array:
         if self.stats.multilabel:
@@ -204,6 +223,8 @@ class Blocks:
         )
 
     def _working(self, x: Array) -> Array:
+        if self.sparse:
+            return x
         if self._any_shape:
             x = to_host(x)
             return np.ascontiguousarray(x, np.float64 if x.dtype == np.float64 else np.float32)
@@ -227,9 +248,7 @@ def working_array(sample: Array | None, backend: Backend) -> Array:
 def _filled(values: Array, size: int) -> Array:
     if values.shape[0] == size:
         return values
+    if isinstance(values, CompressedRows):
+        return CompressedRows.joined([values], size)
     xp, shape = array_namespace(values), (size - values.shape[0], *values.shape[1:])
     return xp.concat([values, xp.zeros(shape, dtype=values.dtype, device=device(values))])
-
-
-def _joined(parts: list[list[Array]]) -> list[Array]:
-    return [None if c[0] is None else names.joined(c) for c in zip(*parts, strict=True)]

@@ -15,8 +15,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 from array_api_compat import array_namespace
 
+from refimpl.data.sparse import CompressedRows
 from refimpl.dispatch import Array, ProcessGroup
 from refimpl.mechanisms.exact_sum import (
     FEW_ROWS,
@@ -63,15 +65,16 @@ class People:
         self._sizes = sizes * _is_hosted(stats, workers)
         self._first, self._spans = _seating(self._sizes, devices[0])
         labels = ("i1", len(stats.classes)) if stats.multilabel else ("i4",)
-        # One record a row, so that rows move as a whole.
+        # One record a row, so that rows move as a whole. A sparse q is its number in `_sparse`.
         fields = [
             ("person", "i8"),
             ("lengths", "f4"),
             ("labels", *labels),
-            ("q", "i1", stats.width + 1),
+            ("q", "i8") if devices[0].sparse else ("q", "i1", stats.width + 1),
         ]
         self._record = np.dtype(fields, align=True)
         self._kept: list[tuple[int, Rounded, Span]] = []
+        self._sparse: CompressedRows | None = None
         self._places: list[tuple[Array, Array]] = []
         """For each block of rows in memory, its people and their seats."""
 
@@ -97,7 +100,8 @@ class People:
             yield from self._kept
             return
         rows = sum(self._devices[0].padded(span.stop - span.start) for span in self._spans)
-        keep = rows * (self._record.itemsize + 4 * FEW_ROWS) <= sum(d.room for d in self._devices)
+        size = rows * (self._record.itemsize + 4 * FEW_ROWS)
+        keep = self._sparse is not None or size <= sum(blocks.room for blocks in self._devices)
         made = []
         for block in self._devices[0].map(self._block, enumerate(self._spans)):
             made += [block] if keep else []
@@ -112,6 +116,7 @@ class People:
     def _read(self, leaving: Array) -> Array:
         """Seat the rows of this worker's people, and return the others."""
         count, known = 0, iter(list(self._places))
+        parts, stored = [], 1
         for blocks in self._devices:
             for q, lengths, labels, names in blocks.on_host():
                 if (found := next(known, None)) is None:
@@ -119,6 +124,9 @@ class People:
                     found = people, self._next_seats(people)
                     self._places += [found] if blocks.in_memory else []
                 people, seats = found
+                if blocks.sparse:
+                    parts.append(q)
+                    q = np.arange(stored, stored := stored + len(people))
                 columns = {"person": people, "lengths": lengths, "labels": labels, "q": q}
                 self._place(columns, seats)
                 start, count = count, count + int((seats < 0).sum())
@@ -126,6 +134,9 @@ class People:
                     raise _changed()
                 for name, values in columns.items() if count > start else ():
                     leaving[name][start:count] = values[seats < 0]
+        if self._devices[0].sparse:
+            nobody = scipy.sparse.csr_array((1, self._stats.width + 1), dtype=np.int8)
+            self._sparse = CompressedRows.joined([CompressedRows(nobody), *parts])
         return leaving[:count]
 
     def _next_seats(self, numbers: Array) -> Array:
@@ -158,8 +169,10 @@ class People:
 
     def _block(self, number: int, span: Span) -> tuple[int, Rounded, Span]:
         i, records = number % len(self._devices), self._table[span.start : span.stop]
-        columns = (records[name] for name in ("q", "lengths", "labels"))
-        rows = self._devices[i].describe(*columns, records["person"] > 0)
+        q = records["q"] if self._sparse is None else self._sparse[records["q"]]
+        rows = self._devices[i].describe(
+            q, records["lengths"], records["labels"], records["person"] > 0
+        )
         runs = [
             run._replace(pairs=pair_products(rows.q[run.span, :], seats=run.seats))
             if run.seats <= FEW_ROWS and self._devices[i].frame.feature  # there are no steps before

@@ -19,12 +19,11 @@ from refimpl_common.people import People, Span, block_sum
 class BlockRows:
     """The sums are this worker's part. Every worker must ask for the same ones, in one order."""
 
-    can_whiten = True
-
     def __init__(self, devices: list[Blocks], workers: ProcessGroup) -> None:
         self._devices, self._stats, self.like = devices, devices[0].stats, devices[0].like
         self.classes, self.width = len(self._stats.classes), self._stats.width + 1
         self.grouped, self.multilabel = self._stats.grouped, self._stats.multilabel
+        self.sparse = self._stats.sparse
         self._people = People(devices, self._stats, workers) if self.grouped else None
         self._frame: Frame | None = None
 

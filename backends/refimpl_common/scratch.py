@@ -27,7 +27,10 @@ class ScratchFile:
         self._count = 0
 
     def append(self, arrays: Sequence[Array | None]) -> None:
-        plain = [None if a is None else np.require(a, requirements=["C", "W"]) for a in arrays]
+        plain = [
+            np.require(a, requirements=["C", "W"]) if isinstance(a, np.ndarray) else a
+            for a in arrays
+        ]
         try:
             pickle.dump(plain, self._file, protocol=5)  # which writes and reads without a copy
             self._file.flush()

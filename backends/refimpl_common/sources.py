@@ -8,7 +8,7 @@ from array_api_compat import is_array_api_obj
 from refimpl.data import containers, inputs
 from refimpl.data.batches import Batch, checked, is_stream, raw_batches
 from refimpl.data.containers import column_names
-from refimpl.data.sparse import is_sparse
+from refimpl.data.sparse import CompressedRows, expanded, is_sparse
 from refimpl.dispatch import Array, ProcessGroup, backend_of, result_dtype, sharding_of, to_host
 from refimpl.dispatch.transfer import unsplit
 from refimpl_common.fingerprint import Fingerprint
@@ -41,13 +41,15 @@ class Stream:
     label_columns: list[str] | None = None
     """If the batches bring their labels as frames."""
 
-    def __init__(self, X: Any, y: Any, groups: Any, scratch: ScratchFile | None) -> None:
+    def __init__(
+        self, X: Any, y: Any, groups: Any, scratch: ScratchFile | None, keep_sparse: bool = False
+    ) -> None:
         if isinstance(X, Iterator) and scratch is None:
             raise TypeError(
                 "X is an iterator, but a fit reads its rows many times; pass a function that "
                 "returns a new iterator, or a folder for a copy of the rows as scratch="
             )
-        self._arguments, self._scratch = (X, y, groups), scratch
+        self._arguments, self._scratch = (X, y, groups, keep_sparse), scratch
         self._fingerprint: str | None = None
         self._form: dict[str, Any] = {}
         self.layout: dict[str, Any] = {}
@@ -88,7 +90,7 @@ class Stream:
         if self.sample is None:
             self.label_columns = form["label columns"]
             self._form, self.layout = form, containers.layout(raw.x, batch.x)
-            row = backend_of(batch.x).xp.asarray(unsplit(batch.x)[:1, ...], copy=True)
+            row = backend_of(batch.x).xp.asarray(expanded(unsplit(batch.x)[:1, ...]), copy=True)
             self.sample = unsplit(row)  # on a mesh, in a layout that suits arrays of any shape
         for name, first in self._form.items():
             if form[name] != first:
@@ -103,7 +105,12 @@ Source: TypeAlias = InMemory | Stream
 
 
 def open_sources(
-    X: Any, y: Any, groups: Any, workers: ProcessGroup, scratch: Callable[[], ScratchFile | None]
+    X: Any,
+    y: Any,
+    groups: Any,
+    workers: ProcessGroup,
+    scratch: Callable[[], ScratchFile | None],
+    keep_sparse: bool,
 ) -> list[Source]:
     """One source for each of this worker's devices. A worker with no rows gets an empty one."""
     if (sharded := sharding_of(X)) is not None:  # to gather sharded columns calls on all workers
@@ -116,7 +123,7 @@ def open_sources(
                 own_groups = None if groups is None else groups[rows]
                 sources.append(InMemory(x, y[rows], own_groups, rows.start or 0))
         elif is_stream(X):
-            sources.append(Stream(X, y, groups, None if is_sparse(X) else scratch()))
+            sources.append(Stream(X, y, groups, None if is_sparse(X) else scratch(), keep_sparse))
         elif not (workers.size > 1 and is_array_api_obj(X) and X.shape[:1] == (0,)):
             sources.append(InMemory(X, y, groups))
     return sources or [Stream([], None, None, None)]
@@ -126,7 +133,7 @@ def form_of(batch: Batch) -> dict[str, Any]:
     """What all batches must share.
 
     The group 7 and the group "7" would count as two people. And one batch of wider floats would
-    decide the weights' dtype, and how every other row is rounded.
+    decide the weights' dtype, and how every other row is rounded. So would one sparse batch.
     """
 
     def kind(values: Array | None) -> str:
@@ -136,6 +143,7 @@ def form_of(batch: Batch) -> dict[str, Any]:
     return {
         "width": batch.x.shape[1],
         "dtype": getattr(dtype, "__name__", str(dtype)).rpartition(".")[2],
+        "storage": "sparse" if isinstance(batch.x, CompressedRows) else "dense",
         "labels": batch.y.shape[1] if batch.y.ndim == 2 else kind(batch.y),
         "groups": kind(batch.groups),
     }

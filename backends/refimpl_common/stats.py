@@ -19,13 +19,15 @@ from refimpl_common.sources import Source, form_of
 
 @dataclass
 class DatasetStats:
-    """Only the width and the dtype are public, and the classes if the caller gave them."""
+    """Only the width, the dtype and the storage are public, and the classes if the caller gave them."""
 
     classes: Array
     form: dict[str, Any] = field(default_factory=dict)
     counts: list[int] = field(default_factory=list)
     """The rows of each of this worker's sources."""
     all_rows: int = 0
+    nonzeros: int = 0
+    """Of this worker's rows, if they are sparse."""
     group_sizes: Counter[Any] = field(default_factory=Counter)
     holders: dict[Any, list[int]] = field(default_factory=dict)
     """With several workers, the ranks that have rows of each group."""
@@ -37,6 +39,10 @@ class DatasetStats:
     @property
     def is_float64(self) -> bool:
         return bool(self.form["dtype"] == "float64")
+
+    @property
+    def sparse(self) -> bool:
+        return bool(self.form["storage"] == "sparse")
 
     @property
     def grouped(self) -> bool:
@@ -82,6 +88,7 @@ def dataset_stats(
                     limits.check_classes(len(labels))
                 if batch.groups is not None:
                     stats.group_sizes.update(batch.groups.tolist())
+                stats.nonzeros += batch.x.matrix.nnz if stats.sparse else 0
                 units.add(batch.x)
                 count += batch.x.shape[0]
             stats.counts.append(count)

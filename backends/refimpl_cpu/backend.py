@@ -10,6 +10,7 @@ from typing import Any
 import array_api_compat.numpy
 import numpy as np
 
+from refimpl.data.sparse import CompressedRows
 from refimpl.dispatch import KERNELS as REFERENCE
 from refimpl.dispatch import Backend
 from refimpl_cpu import algebra
@@ -46,7 +47,7 @@ def _kernels() -> ModuleType | None:
 def _on_first_use(name: str) -> Callable[..., Any]:
     def body(*args: Any, **kwargs: Any) -> Any:
         kernels = _kernels()
-        return (REFERENCE[name] if kernels is None else getattr(kernels, name))(*args, **kwargs)
+        return (REFERENCE if kernels is None else kernels.KERNELS)[name](*args, **kwargs)
 
     return body
 
@@ -61,7 +62,7 @@ BACKEND = Backend(
     xp=array_api_compat.numpy,
     kernels={name: _on_first_use(name) for name in _COMPILED} | algebra.KERNELS,
     describe=_describe,
-    wants_threads=lambda: _kernels() is not None,  # else BLAS has threads of its own
-    to_numpy=np.asarray,
+    has_cpu_kernels=lambda: _kernels() is not None,
+    to_numpy=lambda x: x if isinstance(x, CompressedRows) else np.asarray(x),
     row_major=np.ascontiguousarray,
 )

@@ -1,19 +1,29 @@
 """The compiled kernels, under their reference's names. Each takes and returns what that does."""
 
-from refimpl_cpu.compiler import INSTRUCTIONS
-from refimpl_cpu.products import integer_gram, integer_product, pair_products, square_norms
-from refimpl_cpu.residuals import digits, overconfidence, residuals
-from refimpl_cpu.rounding import rescaled, round_rows
+from collections.abc import Callable
+from typing import Any
 
-__all__ = [
-    "INSTRUCTIONS",
-    "digits",
-    "integer_gram",
-    "integer_product",
-    "overconfidence",
-    "pair_products",
-    "rescaled",
-    "residuals",
-    "round_rows",
-    "square_norms",
-]
+from refimpl.data.sparse import CompressedRows
+from refimpl_cpu import products, residuals, rounding, sparse
+from refimpl_cpu.compiler import INSTRUCTIONS as INSTRUCTIONS
+
+
+def _by_storage(dense: Callable[..., Any], compressed: Callable[..., Any]) -> Callable[..., Any]:
+    def body(*args: Any, **constants: Any) -> Any:
+        is_sparse = any(isinstance(arg, CompressedRows) for arg in args)
+        return (compressed if is_sparse else dense)(*args, **constants)
+
+    return body
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    "digits": residuals.digits,
+    "integer_gram": products.integer_gram,
+    "integer_product": _by_storage(products.integer_product, sparse.integer_product),
+    "overconfidence": residuals.overconfidence,
+    "pair_products": _by_storage(products.pair_products, sparse.pair_products),
+    "rescaled": rounding.rescaled,
+    "residuals": residuals.residuals,
+    "round_rows": _by_storage(rounding.round_rows, sparse.round_rows),
+    "square_norms": _by_storage(products.square_norms, sparse.square_norms),
+}

@@ -10,7 +10,7 @@ It is refimpl's own. A fit is this list of releases, each a sum over people with
 | class counts                    | 1, shared among their labels           | 1           | class weights, or several labels |
 | labels a row                    | the root of their number, capped       | the cap     | several labels |
 | accuracy of the public examples | 1 if the start is right about them     | 1           | public examples, weak signal |
-| Gram matrix                     | x xᵀ, for x of norm 1                  | 1           | strong signal |
+| Gram matrix                     | x xᵀ, for x of norm 1                  | 1           | strong signal, dense rows |
 | gradient                        | their gradient, clipped to C           | C           | each step |
 | overconfidence                  | confidence − correctness, at m factors | √m          | one label a row |
 
@@ -67,6 +67,7 @@ TEMPERATURE_SHARE = 0.005
 CENTRING_ROUNDS   = 3
 MIN_SPREAD        = 1e-3   # the coefficients are divided by the spread, and must fit in float16
 INTERCEPT         = 0.12   # the constant feature, relative to a typical centred row
+SPARSE_CENTRE     = 64     # the entries of the centre that sparse rows take, the largest
 MOST_LABELS       = 16     # of a row, when their mean number is taken
 LEARNABLE         = 0.6    # the signal below which a class is reported as too small
 GROUP_GAIN        = 3.0    # a person's signal over a row's. It is about √rows, which is private
@@ -158,8 +159,9 @@ def fit(rows: Rows, accountant: Accountant, options: Options, method: Method | N
 def descend(rows: Rows, accountant: Accountant, plan: Plan) -> Descent:
     """A weak signal is limited by noise, and a strong one by slow descent."""
     signal = signal_of(plan.count, rows.classes, rows.width, accountant.mu)
-    strong, start = whitens(signal, rows.can_whiten), plan.options.start
-    steps, share = plan.options.steps or default_steps(signal), plan.share - GRAM_SHARE * strong
+    strong, start = signal > STRONG_SIGNAL, plan.options.start
+    whiten = whitens(signal, rows.sparse)
+    steps, share = plan.options.steps or default_steps(signal), plan.share - GRAM_SHARE * whiten
     descent, trust = Descent(zero_weights(rows), rows.rounded(plan.frame)), 0.0
     if start is not None and not strong:  # a strong signal needs no help
         w = np.pad(start, ((0, 0), (0, 1)))
@@ -173,7 +175,7 @@ def descend(rows: Rows, accountant: Accountant, plan: Plan) -> Descent:
     # From a good start, a weak signal is worth less than the noise that comes with it.
     logit_noise *= 1 - trust * (1 - min(1, signal * GROUP_GAIN**rows.grouped / FULL_STEPS) ** 0.6)
     rate = logit_noise / (accountant.scale(MAX_NORM, share / steps) * math.sqrt(steps))
-    if strong:
+    if whiten:
         spectrum = release_spectrum(rows, descent.total, accountant, plan.count, GRAM_SHARE)
         descent, rate = whitened(rows, plan.frame, spectrum, rate)
 
@@ -185,7 +187,7 @@ def descend(rows: Rows, accountant: Accountant, plan: Plan) -> Descent:
     w, velocity, last = descent.w, zero_weights(rows), zero_weights(rows)
     for step in plan.options.track(range(steps)):
         # Softer logits keep every row contributing while the weights are mostly noise.
-        g = favoured(gradient(w, 1.0 if strong else ((step + trust) / steps) ** 0.4))
+        g = favoured(gradient(w, 1.0 if whiten else ((step + trust) / steps) ** 0.4))
         if rows.grouped:  # whose signal is stronger than `signal_of` knows, by a private amount
             step_size, last = halved_if_reversed(step_size, g, last), g
         w, velocity = momentum_step(w, velocity, g, step_size)
@@ -197,8 +199,8 @@ def signal_of(count: float, classes: int, width: int, mu: float) -> float:
     return count / classes * mu / math.sqrt(width)
 
 
-def whitens(signal: float, can_whiten: bool = True) -> bool:
-    return can_whiten and signal > STRONG_SIGNAL
+def whitens(signal: float, sparse: bool) -> bool:
+    return signal > STRONG_SIGNAL and not sparse
 
 
 def default_steps(signal: float) -> int:
@@ -242,6 +244,8 @@ def release_centre(rows: Rows, accountant: Accountant, count: float) -> tuple[Ar
         centre = centre + shift * min(
             max(0, 1 - len(shift) * (noise / length) ** 2), radius / length
         )
+        if rows.sparse:
+            centre[np.argsort(np.abs(centre))[:-SPARSE_CENTRE]] = 0
 
         total = rows.rounded(Frame(constant(centre, rows.like)))
         distances = total(tally(capped_distances, ()), radius)

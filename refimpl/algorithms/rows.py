@@ -22,7 +22,8 @@ class Rows(Protocol):
     """Of a row in a `Frame`, which is one more than it came with."""
     grouped: bool
     multilabel: bool
-    can_whiten: bool
+    sparse: bool
+    """Whether they came as a wide sparse matrix, which no frame should make dense."""
     like: Array
     """A float32 array on the device that holds the weights."""
 
@@ -36,7 +37,7 @@ class Rows(Protocol):
 class WholeRows:
     """The definition of `Rows`, for one array. `refimpl_common` adds blocks, streams and workers."""
 
-    can_whiten = True
+    sparse = False
 
     def __init__(self, x: Array, labels: Array, classes: int, groups: Array | None = None) -> None:
         """`labels` are int32 indices or an int8 matrix, beside `x`. `groups` are on the host."""

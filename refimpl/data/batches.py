@@ -36,15 +36,19 @@ def is_stream(X: Any) -> bool:
     return callable(X) or (isinstance(X, Iterable) and not isinstance(X, str | bytes | Mapping))
 
 
-def raw_batches(X: Any, y: Any = None, groups: Any = None) -> Iterator[tuple[int, Batch]]:
+def raw_batches(
+    X: Any, y: Any = None, groups: Any = None, keep_sparse: bool = False
+) -> Iterator[tuple[int, Batch]]:
     """One pass: the number of each batch's first row, and the batch, unchecked.
 
-    Labels and groups come with each batch, or whole as `y` and `groups`.
+    Labels and groups come with each batch, or whole as `y` and `groups`. With `keep_sparse`,
+    wide sparse rows come as `CompressedRows`.
     """
     whole = {"y": _sliceable(y), "groups": _sliceable(groups)}
     first = 0
     is_whole = isinstance(X, np.ndarray) or sparse.is_sparse(X)
-    for item in _slices(X) if is_whole else X() if callable(X) else X:
+    items = [X] if sparse.is_sparse(X) else _slices(X) if is_whole else X() if callable(X) else X
+    for item in items:
         parts = _parts(item)
         if isinstance(parts[0], str) or (is_list(parts[0]) and _starts_with_text(parts[0])):
             raise raw_text(f"the batch at row {first}")
@@ -66,7 +70,7 @@ def raw_batches(X: Any, y: Any = None, groups: Any = None) -> Iterator[tuple[int
                 raise inputs.mismatch(rows, name, _length(values))
             batch = batch._replace(**{name: _read(values, first, stop)})
         if sparse.is_sparse(batch.x):
-            yield from _made_dense(batch, first)
+            yield from _in_slices(batch, first, keep_sparse and sparse.is_wide(batch.x))
         elif stop > first:
             yield first, batch
         first = stop
@@ -81,12 +85,13 @@ def joined(batches: list[Batch]) -> Batch:
     return Batch(np.concatenate(x), *(None if c[0] is None else names.joined(c) for c in columns))
 
 
-def _made_dense(batch: Batch, first_row: int) -> Iterator[tuple[int, Batch]]:
+def _in_slices(batch: Batch, first_row: int, keep_sparse: bool) -> Iterator[tuple[int, Batch]]:
     for name, values in zip(("y", "groups"), batch[1:], strict=True):
         if values is not None and _length(values) != batch.x.shape[0]:
             raise inputs.mismatch(batch.x.shape[0], name, _length(values))
     start = 0
-    for x in _slices(batch.x):
+    whole = [sparse.CompressedRows.of(batch.x, first_row)] if keep_sparse else []
+    for x in filter(len, whole) if keep_sparse else _slices(batch.x):
         stop = start + x.shape[0]
         columns = (None if values is None else _read(values, start, stop) for values in batch[1:])
         yield first_row + start, Batch(x, *columns)
@@ -147,7 +152,9 @@ def _mapping(x: Any) -> Any:
 
 def checked(batch: Batch, first_row: int = 0) -> Batch:
     """Rows to fit on."""
-    x = containers.features(batch.x, first_row, one_dtype=True)
+    x = batch.x
+    if not isinstance(x, sparse.CompressedRows):
+        x = containers.features(x, first_row, one_dtype=True)
     y = inputs.labels(batch.y, x, first_row)
     groups = None if batch.groups is None else inputs.column("groups", batch.groups, x, first_row)
     return Batch(x, y, groups)

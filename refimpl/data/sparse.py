@@ -1,14 +1,87 @@
-"""Sparse matrices. Centred rows are dense, so they are made dense, a few at a time."""
+"""Sparse matrices. A fit keeps wide ones sparse. Others are made dense, a few rows at a time."""
 
 from collections.abc import Iterator
 from typing import Any
 
+import array_api_compat.numpy
 import numpy as np
 import scipy.sparse
 from array_api_compat import is_torch_array
 
 from refimpl import limits
 from refimpl.dispatch import Array
+from refimpl.mechanisms.arrays import require_finite
+
+WIDE = 2048
+"""Up to this width dense products are about as fast, and the rows can be whitened."""
+
+
+class CompressedRows:
+    """A CSR matrix in canonical form, with as much of a NumPy array's face as a fit uses."""
+
+    ndim, device = 2, "cpu"
+
+    def __init__(
+        self, matrix: Any, transposed: bool = False, shared: list[Any] | None = None
+    ) -> None:
+        self.matrix, self.transposed, self.dtype = matrix, transposed, matrix.dtype
+        self.shape = matrix.shape[::-1] if transposed else matrix.shape
+        self._compact = [] if shared is None else shared
+
+    @classmethod
+    def of(cls, X: Any, first_row: int) -> "CompressedRows":
+        """A checked copy of a SciPy matrix."""
+        limits.check_width("X", X.shape[1])
+        if X.dtype.kind not in "biuf":
+            raise TypeError(f"X must hold real numbers, not {X.dtype}")
+        matrix = scipy.sparse.csr_array(X, copy=True)
+        matrix.check_format()
+        matrix.sum_duplicates()
+        matrix.eliminate_zeros()
+        matrix = matrix.astype(np.float64) if X.dtype == np.longdouble else matrix
+        for entry in np.flatnonzero(~np.isfinite(matrix.data))[:1]:
+            row = int(np.searchsorted(matrix.indptr, entry, side="right")) - 1
+            require_finite("X", matrix[row : row + 1].toarray(), first_row + row)
+        return cls(matrix)
+
+    @classmethod
+    def joined(cls, parts: list["CompressedRows"], rows: int = 0) -> "CompressedRows":
+        """With rows of zeros at the end, if it would have fewer than `rows`."""
+        matrix = scipy.sparse.vstack([part.matrix for part in parts], format="csr")
+        matrix.resize(max(rows, matrix.shape[0]), matrix.shape[1])
+        return cls(matrix)
+
+    def __array_namespace__(self, api_version: str | None = None) -> Any:
+        return array_api_compat.numpy
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
+    def __getitem__(self, key: Any) -> "CompressedRows":
+        """Whole rows."""
+        return CompressedRows(self.matrix[key[0] if isinstance(key, tuple) else key])
+
+    @property
+    def mT(self) -> "CompressedRows":
+        return CompressedRows(self.matrix, not self.transposed, self._compact)
+
+    def compact(self) -> list[Any]:
+        """The columns that have an entry, the matrix of those alone, and its transpose."""
+        if not self._compact:
+            columns, places = np.unique(self.matrix.indices, return_inverse=True)
+            parts = self.matrix.data, places.astype(np.int32), self.matrix.indptr
+            narrow = scipy.sparse.csr_array(parts, (self.matrix.shape[0], len(columns)))
+            self._compact[:] = columns, narrow, narrow.T.tocsr()
+        return self._compact
+
+
+def is_wide(X: Any) -> bool:
+    """Whether a fit may keep it sparse."""
+    return bool(scipy.sparse.issparse(X) and X.ndim == 2 and X.shape[1] > WIDE)
+
+
+def expanded(x: Array) -> Array:
+    return x.matrix.toarray() if isinstance(x, CompressedRows) else x
 
 
 def is_sparse(X: Any) -> bool:

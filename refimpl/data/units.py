@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.data.sparse import expanded
 from refimpl.dispatch import Array, backend_of, to_host
 
 _ROWS, _FEWEST_ROWS, _ENTRIES = 256, 8, 2**16
@@ -28,7 +29,7 @@ class UnitCheck:
         wanted = min(_ROWS, max(_FEWEST_ROWS, _ENTRIES // x.shape[1])) - self._rows
         if wanted <= 0 or backend_of(x).on_accelerator(x):
             return
-        sizes = np.abs(to_host(x[: min(wanted, x.shape[0]), ...]).astype(np.float64))
+        sizes = np.abs(expanded(to_host(x[: min(wanted, x.shape[0]), ...])).astype(np.float64))
         # Zeros are left out, so that rare words and dark pixels are no smaller unit.
         self._log_sums += np.log(np.where(sizes > 0, sizes, 1)).sum(axis=0)
         self._counts += (sizes > 0).sum(axis=0)

@@ -65,8 +65,8 @@ class Backend:
     """What a fit on this array runs on, for its report."""
     shares_cpu_kernels: Callable[[Array], bool] = lambda x: False
     """Whether a fit reads this array where it lies, through NumPy, with the CPU's kernels."""
-    wants_threads: Callable[[], bool] = lambda: False
-    """Whether the kernels each keep to one thread, and let others run meanwhile."""
+    has_cpu_kernels: Callable[[], bool] = lambda: False
+    """Whether its kernels are the compiled ones, which take sparse rows and let threads run."""
     full_precision: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Inside, products are not rounded early and float64 exists. Settings are restored."""
     to_numpy: Callable[[Array], Array] = np.from_dlpack

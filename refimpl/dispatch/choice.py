@@ -9,7 +9,7 @@ from functools import cache, wraps
 from typing import ParamSpec, TypeVar
 
 import numpy as np
-from array_api_compat import array_namespace, is_jax_array, is_torch_array
+from array_api_compat import array_namespace, is_jax_array, is_numpy_namespace, is_torch_array
 
 from refimpl.dispatch.backend import Array, Backend
 
@@ -44,7 +44,7 @@ def backend_of(x: Array) -> Backend:
     if is_jax_array(x):
         return load_backend("jax")
     xp = array_namespace(x)
-    return Backend(xp.__name__, xp)
+    return load_backend("numpy") if is_numpy_namespace(xp) else Backend(xp.__name__, xp)
 
 
 def choose_backend(x: Array, name: str | None = None) -> Backend:

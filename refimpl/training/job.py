@@ -111,7 +111,11 @@ class PrivateFit:
                 paid = stack.enter_context(self._paid(checkpoint, fit_id, workers))
                 if checkpoint is not None:
                     checkpoint.require_whole()
-            sources = open_sources(X, y, groups, workers, partial(self._scratch, stack))
+            # Methods with width × width matrices gain nothing from sparse rows.
+            keep_sparse = self.settings["method"] in ("auto", "adam")
+            keep_sparse &= workers.gather(checkpoint is None or not checkpoint.made_rows_dense)[0]
+            scratch = partial(self._scratch, stack)
+            sources = open_sources(X, y, groups, workers, scratch, keep_sparse)
             stats = self._stats(sources, workers, paid)
             with workers.together():
                 order = self._order(stats, column_names(y) or sources[0].label_columns)
@@ -219,8 +223,7 @@ class PrivateFit:
             require_unit(self.unit, stats.unit, "fit")
             if stats.multilabel:
                 self._check_multilabel()
-            classes = 2 if stats.classes is None else len(stats.classes)
-            require_room(self.settings["method"], stats.width, classes, stats.people, self.mu)
+            require_room(self.settings["method"], stats, self.mu)
 
         stats = dataset_stats(sources, self.classes, workers, check)
         with workers.together():
@@ -258,7 +261,7 @@ class PrivateFit:
         for each in (backend, backend_of(like)):
             stack.enter_context(each.full_precision())
         classes = len(stats.classes)
-        squares = uses_squares(method, stats.width, classes, stats.people, self.mu)
+        squares = uses_squares(method, stats, self.mu)
         devices = []
         for source, count in zip(sources, stats.counts, strict=True):
             scratch = self._scratch(stack) if isinstance(source, Stream) else None

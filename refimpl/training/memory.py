@@ -5,6 +5,7 @@ import math
 from refimpl import limits
 from refimpl.algorithms.private_descent import COUNT_SHARE, signal_of, whitens
 from refimpl_common.blocks import Blocks
+from refimpl_common.stats import DatasetStats
 
 # Bytes an entry at the peak, the least measured with float32 rows: copies, and float64 noise.
 _WEIGHT_BYTES = 48
@@ -15,23 +16,24 @@ _HEADROOM = 0.9  # an allocator cannot use every byte
 _SMALL_STREAM = 2**27
 
 
-def uses_squares(method: str, width: int, classes: int, people: int, mu: float) -> bool:
+def uses_squares(method: str, stats: DatasetStats, mu: float) -> bool:
     """Whether the method is expected to hold width × width matrices."""
     if method == "auto":
         # The fit goes by the noisy count, which may be higher.
-        count = people and people + 5 / (mu * math.sqrt(COUNT_SHARE))
-        return whitens(signal_of(count, classes, width, mu))
+        count = stats.people and stats.people + 5 / (mu * math.sqrt(COUNT_SHARE))
+        return whitens(signal_of(count, _classes(stats), stats.width, mu), stats.sparse)
     return method != "adam"
 
 
-def require_room(method: str, width: int, classes: int, people: int, mu: float) -> None:
+def require_room(method: str, stats: DatasetStats, mu: float) -> None:
+    width, classes = stats.width, _classes(stats)
     weights = _WEIGHT_BYTES * classes * width
     limits.require_memory(
         weights,
         f"a fit of {classes:,} classes at width {width:,}",
         f"classes × width can be at most {limits.memory() // _WEIGHT_BYTES:,.0f}",
     )
-    if uses_squares(method, width, classes, people, mu):
+    if uses_squares(method, stats, mu):
         widest = ((limits.memory() - weights) / _SQUARE_BYTES) ** 0.5 // 1
         limits.require_memory(
             weights + _SQUARE_BYTES * width**2,
@@ -43,7 +45,7 @@ def require_room(method: str, width: int, classes: int, people: int, mu: float) 
 def require_room_for_people(devices: list[Blocks]) -> None:
     """Each person's rows are gathered, at a byte an entry. Some seats stay empty."""
     size = sum(blocks.bytes_kept() for blocks in devices) * 9 // 8
-    if (scratch := devices[0].scratch) is not None:
+    if (scratch := devices[0].scratch) is not None and not devices[0].sparse:
         scratch.require_room(2 * size)
     else:
         limits.require_memory(size, "gathering each group's rows", "pass a folder as scratch=")
@@ -65,3 +67,7 @@ def room_for_rows(blocks: Blocks, classes: int, squares: bool, in_memory: bool) 
             f"of the device's memory, but {free / 1e9:,.1f} GB are free; free some, or use the CPU"
         )
     return free - needed
+
+
+def _classes(stats: DatasetStats) -> int:
+    return 2 if stats.classes is None else len(stats.classes)
