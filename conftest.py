@@ -1,7 +1,7 @@
 """Fixtures for both suites: every array library, and small data sets."""
 
 import gc
-import importlib
+import importlib.util
 import os
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from refimpl.algorithms import METHODS
-from refimpl.dispatch import to_host
+from refimpl.dispatch import load_backend, to_host
 from refimpl.testing.target import CannotRun, Target
 
 # JAX compiles for each new shape, so an example's time means nothing.
@@ -114,3 +114,13 @@ def blobs():
         return x.astype(np.float32), y
 
     return make
+
+
+@pytest.fixture(scope="module")
+def device_code():
+    """torch and JAX run their accelerators' code on the CPU, in blocks of 256 rows."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("refimpl_common.blocks._MAX_ROWS", 256)
+        for name in filter(importlib.util.find_spec, ("torch", "jax")):
+            patch.setitem(vars(load_backend(name)), "shares_cpu_kernels", lambda x: False)
+        yield

@@ -11,19 +11,19 @@ from typing import Any
 
 import numpy as np
 from array_api_compat import array_namespace
+from refimpl.data.exact import BYTE, accumulate, integer_product, operand
+from refimpl.data.rounding import Rounded, round_rows, round_weights
+from refimpl.training.centring import clipped_offset_sum
+from refimpl.training.gradient import clipped_gradient_sum
+from refimpl.training.methods import auto
+from refimpl.training.spectrum import integer_gram, rounded_gram
 
 from benchmarks.datasets import DELTA, IMAGENET, Setup, synthetic
 from benchmarks.measure import heading, milliseconds, race, ratio, row, seconds
 from benchmarks.steps import centred_rows, gradient_step
 from refimpl import PrivateClassifier
 from refimpl.accounting import calibrate_mu
-from refimpl.data.exact import BYTE, accumulate, integer_product, operand
-from refimpl.data.rounding import Rounded, round_rows, round_weights
 from refimpl.dispatch import Array, Backend, constant, hand_over, load_backend, to_host
-from refimpl.training.centring import clipped_offset_sum
-from refimpl.training.gradient import clipped_gradient_sum
-from refimpl.training.methods import auto
-from refimpl.training.spectrum import integer_gram, rounded_gram
 
 _CPU_SHAPE = 16_384, 512, 200
 _CHUNK_ROWS = 2**15

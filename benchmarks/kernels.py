@@ -4,18 +4,18 @@ from collections import defaultdict
 from functools import partial
 
 import numpy as np
+from refimpl.data.blocks import Blocks
+from refimpl.data.rounding import round_weights
+from refimpl.data.rows import Rows
+from refimpl.training.methods.least_squares import class_grams
 
 from benchmarks.datasets import Setup
 from benchmarks.measure import heading, milliseconds, race, ratio, row, seconds
 from benchmarks.steps import centred_rows, random_weights
 from refimpl import PrivacyEncoder
-from refimpl.data.blocks import Blocks
-from refimpl.data.rounding import round_weights
-from refimpl.data.rows import Rows
 from refimpl.dispatch import KERNELS, backend_of, load_backend
 from refimpl.removal.solvers.effort import THOROUGH, softmax_sizes
 from refimpl.removal.solvers.line_search import softmax_probabilities
-from refimpl.training.methods.least_squares import class_grams
 
 
 def run(setup: Setup) -> None:

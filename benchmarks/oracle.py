@@ -11,11 +11,11 @@ import refimpl
 from benchmarks.datasets import Setup
 from benchmarks.measure import heading, row
 from refimpl.accounting import calibrate_mu
+from refimpl.algorithms import METHODS
 from refimpl.dispatch import BACKEND_NAMES
 from refimpl.dp_transfer import fc_sanitizer, linear_regression_sanitizer
 from refimpl.testing import Audit, assert_conforms, audit, check, reference, search
 from refimpl.testing.subjects import SUBJECTS
-from refimpl.algorithms import METHODS
 from tests.testing.correct import CORRECT, home_backend
 from tests.testing.faults import FAULTS
 from tests.testing.worst_case import audit_method, noise_times

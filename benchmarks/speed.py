@@ -5,15 +5,15 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from refimpl.data.rows import Rows
+from refimpl.training.methods.newton import negative_weight, newton_direction
+from refimpl.training.ridge import safe_ridge
 
 from benchmarks import peers, steps
 from benchmarks.datasets import Setup
 from benchmarks.measure import heading, milliseconds, race, ratio, row, seconds
 from refimpl import PrivateClassifier
-from refimpl.data.rows import Rows
 from refimpl.dispatch import BACKEND_NAMES, Array, load_backend
-from refimpl.training.methods.newton import negative_weight, newton_direction
-from refimpl.training.ridge import safe_ridge
 
 
 def whole_fit(setup: Setup) -> None:

@@ -5,21 +5,21 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 import numpy as np
-
-from benchmarks.datasets import DELTA
-from refimpl import NoiseKey
-from refimpl.accounting import calibrate_mu
 from refimpl.data.blocks import Blocks
 from refimpl.data.exact import integer_product, operand
 from refimpl.data.rounding import round_weights
 from refimpl.data.rows import Rows
 from refimpl.data.sources import InMemory
 from refimpl.data.stats import dataset_stats
-from refimpl.dispatch import Array, Backend, ProcessGroup
 from refimpl.training.accountant import Accountant
 from refimpl.training.centring import centre_rows
 from refimpl.training.gradient import noisy_gradients
 from refimpl.training.methods import auto
+
+from benchmarks.datasets import DELTA
+from refimpl import NoiseKey
+from refimpl.accounting import calibrate_mu
+from refimpl.dispatch import Array, Backend, ProcessGroup
 from refimpl.training.noise_source import NoiseSource
 
 _MOST_STEPS = 200

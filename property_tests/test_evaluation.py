@@ -27,15 +27,16 @@ def tied_model():
 
 
 def tables(x, y, groups, size):
-    model, seen, publish = tied_model(), [], NoiseSource.publish_exact
+    model, seen, publish = tied_model(), [], NoiseSource.publish
 
-    def spy(source, name, spent, total, draw, unit):
+    def spy(source, name, spent, orders, use):
+        [(total, draw, _)] = orders
         seen.append((total.take(), draw.scale))
-        return publish(source, name, spent, total, draw, unit)
+        return publish(source, name, spent, orders, use)
 
     parts = [x, y] if groups is None else [x, y, groups]
     batches = [tuple(part[i : i + size] for part in parts) for i in range(0, len(x), size)]
-    with mock.patch.object(NoiseSource, "publish_exact", spy):
+    with mock.patch.object(NoiseSource, "publish", spy):
         return seen, model.private_score(batches, epsilon=1).releases
 
 

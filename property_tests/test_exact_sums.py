@@ -1,4 +1,4 @@
-"""The integers under the gradient methods, against Python's and NumPy's int64."""
+"""The integers under a fit, against Python's and NumPy's int64."""
 
 import numpy as np
 import pytest
@@ -6,13 +6,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from refimpl import PrivateClassifier
-from refimpl.data.exact import FINE, integer_product
-from refimpl.data.rounding import GRADIENT_BOUND, round_rows, round_weights
+from refimpl.algorithms.gradients import residuals_at
+from refimpl.algorithms.rounding import described, round_rows, round_weights
 from refimpl.dispatch import backend_of, to_host
 from refimpl.linear.softmax import one_hot, softmax
-from refimpl.training.gradient import clipped_gradient_sum
-from refimpl.training.spectrum import integer_gram
+from refimpl.mechanisms.exact_sum import (
+    BOUND,
+    integer_gram,
+    integer_product,
+    outer_products,
+    square_norms,
+)
 
+pytestmark = pytest.mark.usefixtures("device_code")
 few = settings(max_examples=settings.default.max_examples // 8)
 seeds = st.integers(0, 2**32)
 ROWS = {
@@ -29,7 +35,9 @@ def integers(x):
 
 @few
 @given(
-    seed=seeds, shape=st.sampled_from([(1, 1, 1), (33, 2501, 17)]), low=st.sampled_from([-127, 126])
+    seed=seeds,
+    shape=st.sampled_from([(1, 1, 1), (33, 2501, 17), (7, 130, 200)]),
+    low=st.sampled_from([-127, 126]),
 )
 def test_products_are_exact_beyond_the_integers_of_float32(library, seed, shape, low):
     rng = np.random.default_rng(seed)
@@ -37,14 +45,23 @@ def test_products_are_exact_beyond_the_integers_of_float32(library, seed, shape,
     left, right = library.array(a, "int8"), library.array(b, "int8")
     with backend_of(left).full_precision():
         np.testing.assert_array_equal(to_host(integer_product(left, right)), a @ b)
-        np.testing.assert_array_equal(to_host(integer_gram(right)), b.T @ b)
+        np.testing.assert_array_equal(to_host(integer_product(right.mT, left.mT)), b.T @ a.T)
+        kept = rng.random(len(b)) < 0.9
+        gram = integer_gram(right, library.array(kept, "bool"))
+        np.testing.assert_array_equal(to_host(gram), b[kept].T @ b[kept])
+        for v, rows in ((left, a), (right.mT, b.T)):
+            np.testing.assert_array_equal(
+                to_host(square_norms(v)), (rows**2).sum(1).clip(max=2**24)
+            )
 
 
-def gradient_sum(library, x, y, weights, w, max_norm):
-    block = library.array(x), library.array(y, "int32"), library.array(weights)
-    with backend_of(block[0]).full_precision():
-        rows = round_rows(*block, library.array(np.zeros(x.shape[1])), 0.1, None)
-        return integers(clipped_gradient_sum(rows, *round_weights(library.array(w), 1.0), max_norm))
+def gradient_sum(library, x, y, w, max_norm):
+    x, w = library.array(x), library.array(w)
+    with backend_of(x).full_precision():
+        rounded = round_rows(x, library.array(np.zeros(x.shape[1])), 0.1, None)
+        rows = described(*rounded, library.array(y, "int32"), library.array(y >= 0, "bool"))
+        gradient = outer_products(residuals_at, w.shape)
+        return integers(gradient.of(rows, *round_weights(w, 1.0), max_norm, None))
 
 
 @given(
@@ -52,14 +69,13 @@ def gradient_sum(library, x, y, weights, w, max_norm):
     kind=st.sampled_from(sorted(ROWS)),
     shape=st.sampled_from([(2, 1), (1000, 1000)]),
     size=st.sampled_from([0, 1, 30, 1e6]),
-    weight=st.sampled_from([FINE, FINE // 2 + 1, 40, 0]),
 )
-def test_a_rows_gradient_is_within_its_bound(library, seed, kind, shape, size, weight):
+def test_a_rows_gradient_is_within_its_bound(library, seed, kind, shape, size):
     rng = np.random.default_rng(seed)
     x, y = ROWS[kind](rng, (1, shape[1])), rng.integers(shape[0], size=1)
     w = size * rng.normal(size=(shape[0], shape[1] + 1))
-    term = gradient_sum(library, x, y, [weight / FINE], w, 0.05)
-    assert int((term**2).sum()) * FINE**2 <= (GRADIENT_BOUND * weight) ** 2
+    term = gradient_sum(library, x, y, w, 0.05)
+    assert int((term**2).sum()) <= BOUND**2
 
 
 @pytest.mark.parametrize("kind", ROWS)
@@ -68,7 +84,7 @@ def test_rounding_keeps_the_gradients_direction_and_length(library, kind, classe
     rng = np.random.default_rng(0)
     x, y = ROWS[kind](rng, (2048, 200)), rng.integers(classes, size=2048)
     w = rng.normal(size=(classes, 201))
-    found = gradient_sum(library, x, y, np.ones(len(x)), w, 0.05) / GRADIENT_BOUND
+    found = gradient_sum(library, x, y, w, 0.05) / BOUND
 
     x = x / np.linalg.norm(x, axis=1, keepdims=True).clip(1e-30)
     x = np.column_stack([x, np.full(len(x), 0.1)])
@@ -82,7 +98,6 @@ def test_rounding_keeps_the_gradients_direction_and_length(library, kind, classe
 
 
 @few
-@pytest.mark.parametrize("name", ["auto", "adam", "feature_covariance"])
 @given(
     seed=seeds,
     epsilon=st.sampled_from([1, 30]),
@@ -90,17 +105,17 @@ def test_rounding_keeps_the_gradients_direction_and_length(library, kind, classe
     classes=st.sampled_from([3, 11]),
 )
 def test_any_order_of_the_rows_gives_the_same_bits(
-    library, blobs, name, seed, epsilon, grouped, classes
+    library, blobs, method, seed, epsilon, grouped, classes
 ):
     if library.device_name != "cpu":
         pytest.skip("promised on a CPU")
-    x, y = blobs(2500, 37, classes, seed)
+    x, y = blobs(700, 37, classes, seed)
     rng = np.random.default_rng(seed)
-    people = rng.geometric(0.002, len(x))
+    people = np.repeat(np.arange(55), [1] * 20 + [5] * 20 + [20] * 13 + [160] * 2)
 
     def fit(order):
         model = PrivateClassifier(
-            epsilon, classes=range(classes), method=name, random_state=0, steps=3
+            epsilon, classes=range(classes), method=method, random_state=0, steps=3
         )
         model.fit(library.array(x[order]), y[order], people[order] if grouped else None)
         return library.host(model.coef_), library.host(model.intercept_)

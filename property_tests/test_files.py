@@ -148,15 +148,12 @@ def hashed(texts):
 
 def train(shards, kind, shape, style, replay=None):
     """The saved model and (sum, scale of its noise, noisy output) for each release, or None."""
-    seen, publish = [], NoiseSource.publish_exact
+    seen, publish = [], NoiseSource.publish
 
-    def spy(noise_source, name, spent, total, draw, unit):
+    def spy(noise_source, name, spent, orders, use):
+        [(total, draw, _)] = orders
         value = np.asarray(to_host(total.take()))
-        noisy = (
-            replay[len(seen)][2]
-            if replay
-            else publish(noise_source, name, spent, total, draw, unit)
-        )
+        noisy = replay[len(seen)][2] if replay else publish(noise_source, name, spent, orders, use)
         seen.append((value, draw.scale, noisy))
         return noisy
 
@@ -168,7 +165,7 @@ def train(shards, kind, shape, style, replay=None):
             (data / name).write_bytes(gzip.compress(content) if style["gzip"] else content)
         flags = (FLAGS + " --text text" * (shape == "text")).split()
         with (
-            mock.patch.object(NoiseSource, "publish_exact", spy),
+            mock.patch.object(NoiseSource, "publish", spy),
             mock.patch("refimpl.cli.sources.Embedder", return_value=hashed),
             redirect_stdout(io.StringIO()),
             redirect_stderr(io.StringIO()),

@@ -6,11 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import linalg, special
 
-from refimpl.data.rounding import round_rows
+from refimpl.algorithms.rounding import described, round_rows
 from refimpl.dispatch import KERNELS, backend_of
 from refimpl.encoder.folding import folded
 from refimpl.encoder.network import Block, Layer, Network
-from refimpl.training.gradient import clipped_gradient_sum
 
 
 def each_array(function, value):
@@ -43,41 +42,35 @@ def arguments(rows, width, classes, seed):
 
     blocks = tuple(Block(layer(40, 40), layer(40), layer(40, 40)) for _ in range(seed % 4))
     network = Network(layer(40, width), blocks, layer(width, 40))
-    rounded, bytes_ = (
-        round_rows(*block, centre, 0.1, None),
-        rng.integers(-127, 128, w.shape, np.int8),
-    )
-    wide = np.pad(bytes_, ((0, 0), (0, 1))), np.full(1, 0.01), 0.7
-    total = rng.integers(-(2**20), 2**20, (classes, width + 1), np.int32)
-    vectors = np.round(3800 * np.linalg.qr(square[0])[0])
-    several = rng.integers(2, size=(rows, classes), dtype=np.int8)
+    narrow = centre.astype(np.float32), 0.1
+    whitener = np.round(3800 * np.linalg.qr(rng.normal(size=(width + 1,) * 2))[0])
+    rounded = described(*round_rows(x, *narrow, None), block[1], block[2] > 0)
+    bytes_ = rng.integers(-127, 128, (classes, width + 1), np.int8)
+    logits = bytes_.astype(np.int32) @ rounded.q.T, rounded, np.full(1, 0.01, np.float32)
+    several = rounded._replace(labels=rng.integers(2, size=(rows, classes), dtype=np.int8))
+    sigmoids = logits[0], several, logits[2], 0.7, w[:, 0].astype(np.float32)
+    far = x * rng.choice([1, 1e-30, 1e30], (rows, 1))
     return {
-        "accumulate": (total, 2, clipped_gradient_sum, rounded, *wide),
-        "adam_step": (w, w / 2, w * w, -w, 0.3, 0.5, 0.1),
-        "integer_gram": (rounded.q,),
-        "integer_product": (rounded.q, wide[0].T),
-        "momentum_step": (w, w / 2, -w, 0.3),
-        "noisy_value": (total, total // 3, 0.1, x),
-        "operand": (bytes_,),
-        "preconditioned_step": (w, w[::-1], vectors, rng.random(width) / 3800**2),
-        "round_rows": (*block, centre, 0.1, None),
-        "round_weights": (w, 0.5),
+        "digits": (rounded.q.T, rng.integers(129, size=rows, dtype=np.int32)),
+        "eigh": (square[0] + square[0].T + 9 * np.diag(np.arange(width)),),
+        "integer_gram": (rounded.q, block[2] > 0),
+        "integer_product": (rounded.q, bytes_.T),
+        "overconfidence": logits,
+        "pair_products": (rounded.q if seed & 1 else np.asfortranarray(rounded.q),),
+        "product": (w, x.T),
+        "rescaled": (rounded.q, rng.integers(2**15 + 1, size=rows, dtype=np.int32), rounded.phases),
+        "residuals": sigmoids if seed & 1 else (*logits, 0.7, None),
+        "round_rows": (far, *narrow, whitener.astype(np.float32) if seed & 1 else None),
         "row_norms": (x,),
-        "settled": (x,),
+        "square_norms": (rounded.q if seed & 1 else rounded.q.T,),
         "encode_rows": (x, folded(network) if seed & 8 else network, bool(seed & 4)),
-        "centred_unit_rows": (x, centre, 0.1),
         "clamp_eigenvalues": (square,),
         "clip_examples": ((x, p.T), 0.7, 1, bool(seed & 1)),
         "class_coupling": (x, p, directions),
         "class_curvature_products": (x, p, directions),
-        "class_grams": (*block, 1, classes - 1),
-        "clipped_gradient_sum": (rounded, *wide),
-        "gram": block,
-        "logistic_hessians": (*block, w[1:], 1, 0.3),
+        "gram": (x, block[2]),
         "newton_step": (symmetric[0], w, 0.5),
         "precondition": (w, directions, *leading, leakage, *rest, 0.5),
-        "sigmoid_residuals": (rounded._replace(labels=several), *wide, w[:, 0]),
-        "softmax_residuals": (rounded, *wide),
         "softmax_change": (p, rates, 0.3),
         "softmax_curvature": (p, rates),
         "softmax_nudge": (p, rates, 0.003),
@@ -85,19 +78,21 @@ def arguments(rows, width, classes, seed):
         "solve_ridge": (symmetric, w, 0.5),
         "square_sums": (directions, 1 + seed % 2),
         "symmetric_inverse": (symmetric,),
-        "unit_offsets": (x * rng.choice([1, 1e-30, 1e30], (rows, 1)), centre),
         "unit_rows": (x,),
     }
 
 
 # In float32 a value that is near a tie may round to the next integer.
-ROUNDED = {"accumulate": 1e-3, "clipped_gradient_sum": 0.02, "preconditioned_step": 1e-3}
-ROUNDED |= dict.fromkeys(["round_weights", "sigmoid_residuals", "softmax_residuals"], 0.03)
+ROUNDED = dict.fromkeys(["overconfidence", "residuals", "round_rows"], 0.03) | {"eigh": 1e-4}
+
+
+def constants(name, rows):
+    return {"seats": min(rows, 7)} if name == "pair_products" else {}
 
 
 def parts(name, result):
-    if name == "round_rows":  # the rest is computed from q
-        return result.q, result.lengths, result.norms, result.weights
+    if name == "eigh":  # a vector's sign is free
+        return result[0], abs(result[1])
     return result if isinstance(result, tuple) else (result,)
 
 
@@ -111,24 +106,20 @@ def test_a_kernel_matches_its_reference_and_keeps_its_input(library, name, shape
     )
     backend = backend_of(library.array([0]))
     with backend.full_precision():
-        if name == "accumulate":  # which takes its total over
-            native = (library.array(given_[0], "int64"), *native[1:])
-        result = backend.kernels.get(name, KERNELS[name])(*native)
-    expected = KERNELS[name](*each_array(np.copy, given_))
-    tolerance = 0.02 if name == "round_rows" else ROUNDED.get(name, 2e-5)
+        result = backend.kernels.get(name, KERNELS[name])(*native, **constants(name, shape[0]))
+    expected = KERNELS[name](*each_array(np.copy, given_), **constants(name, shape[0]))
     for found, wanted in zip(parts(name, result), parts(name, expected), strict=True):
         assert tuple(found.shape) == wanted.shape
-        if name not in ("accumulate", "operand", "round_weights"):  # int8 where that is faster
-            wanted_dtype = wanted.dtype.name if name != "square_sums" else "kept"
-            dtype = {"float64": "float32", "kept": "float64"}.get(wanted_dtype, wanted_dtype)
-            assert found.dtype == getattr(library.xp, dtype)
+        wanted_dtype = wanted.dtype.name if name != "square_sums" else "kept"
+        dtype = {"float64": "float32", "kept": "float64"}.get(wanted_dtype, wanted_dtype)
+        assert found.dtype == getattr(library.xp, dtype)
+        tolerance = ROUNDED.get(name, 2e-5 * (wanted.dtype.kind == "f"))
+        slack = name in ROUNDED and wanted.dtype.kind == "i"
         np.testing.assert_allclose(
-            library.host(found), wanted, atol=tolerance * (1.0 + abs(wanted).max())
+            library.host(found), wanted, atol=slack + tolerance * (1.0 + abs(wanted).max())
         )
-    kept = slice(name == "accumulate", None)
     np.testing.assert_equal(
-        each_array(library.host, native[kept]),
-        each_array(lambda a: a.astype(np.float32), given_[kept]),
+        each_array(library.host, native), each_array(lambda a: a.astype(np.float32), given_)
     )
 
 
@@ -146,29 +137,31 @@ def clipped_examples(leaves, max_norm, axes, add):
     return *clipped, np.ones(len(factors), bool)
 
 
-def centred(x, centre, feature):
-    return np.column_stack([unit(x) - centre, np.full(len(x), feature)])
+def rounded_rows(x, centre, feature, whitener):
+    rows = np.column_stack([unit(x) - centre, np.full(len(x), feature)])
+    rows = rows if whitener is None else rows @ whitener
+    return 127 * unit(rows), length(rows)[:, 0]
 
 
-def adam(w, mean, square, g, rate, correction, floor):
-    mean, square = np.average([mean, g], 0, [1, 1]), np.average([square, g**2], 0, [99, 1])
-    return w - rate * mean / ((square / correction) ** 0.5 + floor), mean, square
-
-
-def scaled_residuals(rows, residuals, max_norm):
+def residuals(products, rows, scale, max_norm, offsets):
     """In floats, and in the units in which `max_norm` is 127² / ‖q‖."""
-    limits = rows.weights * 127**2 / rows.norms
-    return residuals * limits[:, None] / np.maximum(length(residuals), max_norm)
+    z = products.T * scale / length(rows.q.astype(float))
+    if offsets is None:
+        r = special.softmax(z, axis=1) - np.eye(len(products))[rows.labels]
+    else:
+        r = special.expit(z + offsets) - rows.labels
+    return (r / np.maximum(length(r), max_norm)).T * np.sqrt(rows.limits)
 
 
-def softmax_residuals(rows, w, scale, max_norm):
-    p = special.softmax(unit(rows.q.astype(float)) @ w.T * scale, axis=1)
-    return scaled_residuals(rows, p - np.eye(len(w))[rows.labels], max_norm)
+def overconfidence(products, rows, scale):
+    z = products * scale * rows.lengths / length(rows.q.astype(float))[:, 0]
+    tops = [special.softmax(z * 2**i, axis=0).max(axis=0) for i in range(5)]
+    return 127 * (np.array(tops) - (z.argmax(axis=0) == rows.labels))
 
 
-def sigmoid_residuals(rows, w, scale, max_norm, offsets):
-    p = special.expit(unit(rows.q.astype(float)) @ w.T * scale + offsets)
-    return scaled_residuals(rows, p - rows.labels, max_norm)
+def pair_products(v, seats):
+    runs = v[: len(v) // seats * seats].astype(int).reshape(-1, seats, v.shape[1])
+    return np.einsum("pid,pjd->pij", runs, runs)
 
 
 def network_output(x, network, use_skip):
@@ -182,12 +175,6 @@ def network_output(x, network, use_skip):
         u = u * norm.weight + norm.bias
         h = h + affine(u * special.ndtr(u), second)
     return affine(h, network.proj_down) + use_skip * x
-
-
-def logistic_hessians(x, labels, weights, w, first, alpha):
-    importance = np.where(labels[:, None] == first + np.arange(len(w)), 1, alpha)
-    slopes = 0.25 / np.cosh((x @ w.T - 2) / 2) ** 2
-    return np.einsum("n,nk,ni,nj->kij", weights, importance * slopes, x, x)
 
 
 def preconditioned(gradient, directions, inverse, uncoupled, leakage, basis, within, beyond, l2):
@@ -220,41 +207,28 @@ def nearest_psd(square):
 
 # Each says the same as its kernel in other terms, and calls nothing of refimpl's.
 DEFINITIONS = {
-    "accumulate": lambda total, times, statistic, *args: total + times * statistic(*args),
-    "adam_step": adam,
-    "centred_unit_rows": lambda *args: unit(centred(*args)),
     "clip_examples": clipped_examples,
     "clamp_eigenvalues": nearest_psd,
     "class_coupling": lambda x, p, u: np.einsum(
         "jn,kn,jan,kbn->jakb", p, p, u @ x.T, u @ x.T
     ).reshape(-1, u.shape[0] * u.shape[1]),
     "class_curvature_products": lambda x, p, u: u @ np.einsum("kn,ni,nj->kij", p - p * p, x, x),
-    "class_grams": lambda x, labels, weights, first, count: np.array(
-        [x.T @ np.diag(weights * (labels == k)) @ x for k in range(first, first + count)]
-    ),
-    "clipped_gradient_sum": lambda rows, *args: softmax_residuals(rows, *args).T @ rows.q,
-    "sigmoid_residuals": sigmoid_residuals,
-    "softmax_residuals": softmax_residuals,
+    "digits": lambda r, multiples: np.vstack(np.divmod(r * multiples, 128)),
+    "eigh": lambda matrix: parts("eigh", linalg.eigh(matrix, driver="ev")),
     "encode_rows": network_output,
-    "gram": lambda x, labels, weights: x.T @ np.diag(weights) @ x,
-    "integer_gram": lambda g: g.T.astype(int) @ g,
+    "gram": lambda x, weights: x.T @ np.diag(weights) @ x,
+    "integer_gram": lambda g, kept: g[kept].T.astype(int) @ g[kept],
     "integer_product": lambda a, b: a.astype(int) @ b,
-    "logistic_hessians": logistic_hessians,
-    "momentum_step": lambda w, v, g, rate: (w - rate * (v := g + 0.3 * (v - g)), v),
     "newton_step": ridge_solutions,
-    "noisy_value": lambda total, noise, unit, like: unit * total + unit * noise,
-    "operand": lambda x: x,
+    "overconfidence": overconfidence,
+    "pair_products": pair_products,
     "precondition": preconditioned,
-    "preconditioned_step": lambda w, g, v, rates: w - g @ v @ np.diag(rates) @ v.T,
-    "round_rows": lambda x, labels, weights, centre, feature, _: (
-        127 * unit(rows := centred(x, centre, feature)),
-        length(rows)[:, 0],
-        np.full(len(x), 127),
-        weights,
-    ),
-    "round_weights": lambda w, factor: (127 * w / abs(w).max(), factor * abs(w).max() / 127),
+    "product": lambda a, b: np.einsum("ik,kj", a, b),
+    "rescaled": lambda q, factors, phases: q * factors[:, None] / 2**15,
+    "residuals": residuals,
+    "round_rows": rounded_rows,
     "row_norms": lambda x: length(x)[:, 0],
-    "settled": lambda x: x,
+    "square_norms": lambda v: (v.astype(int) ** 2).sum(axis=1),
     "square_sums": lambda x, axes: length(x.reshape(*x.shape[:axes], -1))[..., 0] ** 2,
     "softmax_change": lambda p, rates, step: special.softmax(np.log(p) + step * rates, 0) - p,
     "softmax_nudge": lambda p, rates, step: special.softmax(np.log(p) + step * rates, 0) - p,
@@ -264,12 +238,10 @@ DEFINITIONS = {
     "softmax_probabilities": lambda logits: special.softmax(logits, axis=0),
     "solve_ridge": ridge_solutions,
     "symmetric_inverse": np.linalg.pinv,
-    "unit_offsets": lambda x, centre: unit(x) - centre,
     "unit_rows": unit,
 }
 # A definition does not round to integers.
-UNROUNDED = dict.fromkeys(["clipped_gradient_sum", "round_rows", "round_weights"], 0.03)
-UNROUNDED |= {"preconditioned_step": 1e-3, "sigmoid_residuals": 0.03, "softmax_residuals": 0.03}
+UNROUNDED = dict.fromkeys(["overconfidence", "rescaled", "residuals", "round_rows"], 0.03)
 
 
 @pytest.mark.parametrize("name", sorted(KERNELS))
@@ -277,8 +249,8 @@ UNROUNDED |= {"preconditioned_step": 1e-3, "sigmoid_residuals": 0.03, "softmax_r
 @given(seed=st.integers(0, 2**32))
 def test_a_reference_body_matches_its_definition(name, seed):
     given_ = arguments(150, 12, 11, seed)[name]
-    expected = DEFINITIONS[name](*given_)
-    result = parts(name, KERNELS[name](*each_array(np.copy, given_)))
+    expected = DEFINITIONS[name](*given_, **constants(name, 150))
+    result = parts(name, KERNELS[name](*each_array(np.copy, given_), **constants(name, 150)))
     for found, wanted in zip(result, parts(None, expected), strict=True):
         assert np.shape(found) == np.shape(wanted)
         tolerance = UNROUNDED.get(name, 1e-9) * np.max(np.abs(wanted))

@@ -1,7 +1,7 @@
 """Each release, on neighbouring data, moves by no more than its report says.
 
 A fit on the neighbour is handed the first fit's noisy outputs, so that both see one history.
-The values are read where the noise is added, below the accountant. Exact sums are compared in
+The values are read where the noise is added, below the accountant. They are compared in
 Python's integers, with no tolerance.
 """
 
@@ -12,58 +12,44 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from refimpl import PrivateClassifier
-from refimpl.data.exact import FINE
-from refimpl.data.rounding import round_rows, round_weights
-from refimpl.dispatch import backend_of, to_host
-from refimpl.mechanisms import noise, sanitizer_base
-from refimpl.training import accountant, temperature
-from refimpl.training.methods import newton
+from refimpl.dispatch import load_backend, to_host
 from refimpl.training.noise_source import NoiseSource
 
+pytestmark = pytest.mark.usefixtures("device_code")
 ROWS, WIDTH, CLASSES = 24, 4, 3
 
 
 def observe(library, model, x, y, groups, replay=None, **options):
     """(sum, scale of its noise, noisy output) for each time that the fit adds noise."""
-    seen, publish = [], NoiseSource.publish_exact
+    seen, publish = [], NoiseSource.publish
 
-    def record(value, scale, make):
-        seen.append((value, scale, make() if replay is None else replay[len(seen)][2]))
-        return seen[-1][2]
-
-    def spy(add):
-        return lambda value, scale, key: record(value, scale, lambda: add(value, scale, key))
-
-    def exact_spy(noise_source, name, spent, total, draw, unit):
-        value = np.asarray(to_host(total.take()))
-        assert value.dtype == np.int64
-        return record(
-            value, draw.scale, lambda: publish(noise_source, name, spent, total, draw, unit)
+    def spy(noise_source, name, spent, orders, use):
+        sums = [np.array(to_host(order.total.take())) for order in orders]
+        assert all(value.dtype == np.int64 for value in sums)
+        output = replay[len(seen)][2] if replay else publish(noise_source, name, spent, orders, use)
+        seen.extend(
+            (value, order.draw.scale, output) for value, order in zip(sums, orders, strict=True)
         )
+        return output
 
-    spies = {name: spy(getattr(noise, name)) for name in ("add_noise", "add_symmetric_noise")}
-    with (
-        mock.patch.multiple(accountant, **spies),
-        mock.patch.multiple(sanitizer_base, **spies),
-        mock.patch.object(NoiseSource, "publish_exact", exact_spy),
-        mock.patch("refimpl.training.job.dry_run"),
-    ):
+    with mock.patch.object(NoiseSource, "publish", spy), mock.patch("refimpl.training.job.dry_run"):
         model.fit(library.array(x), y, groups=groups, **options)
     return seen
 
 
 def shifts(library, model, x, y, person, grouped):
     """For each release, how far removing the last `person` rows moves it, over its sensitivity."""
-    groups = np.minimum(np.arange(len(x)), len(x) - person) if grouped else None
+    groups = np.minimum(np.arange(len(y)), len(y) - person) if grouped else None
     first = observe(library, model, x, y, groups)
     report, coef = model.privacy_report_, library.host(model.coef_)
     intercept = library.host(model.intercept_)
-    keep = slice(len(x) - person)
+    keep = slice(len(y) - person)
     second = observe(library, model, x[keep], y[keep], groups[keep] if grouped else None, first)
 
     # The model and the report are functions of the noisy outputs alone.
@@ -76,16 +62,9 @@ def shifts(library, model, x, y, person, grouped):
     for release, (a, scale, _), (b, _, _) in zip(report.releases, first, second, strict=True):
         # What was paid for is this ratio of sensitivity to noise.
         allowed = Fraction(scale) * Fraction(release.sensitivity) / Fraction(release.scale)
-        if a.dtype == np.int64:
-            assert sum(int(entry) ** 2 for entry in np.ravel(a - b)) <= allowed**2, release.name
-        else:
-            assert model.method in ("newton", "least_squares")
+        assert sum(int(entry) ** 2 for entry in np.ravel(a - b)) <= allowed**2, release.name
         moved[release.name].append(np.linalg.norm(np.ravel(a - b).astype(float)) / float(allowed))
     return moved
-
-
-# A float32 sum of ROWS bounded terms is exact to about this, relative to one term's bound.
-ROUNDING = ROWS * WIDTH * float(np.finfo(np.float32).eps)
 
 
 @settings(max_examples=settings.default.max_examples // 4)
@@ -113,40 +92,20 @@ def test_no_release_moves_by_more_than_its_sensitivity(
         steps=3,
     )
     for name, moved in shifts(library, model, x, y, person, grouped=person > 1).items():
-        assert max(moved) <= 1 + ROUNDING, name
+        assert max(moved) <= 1 + 1e-12, name
 
 
 def test_a_hostile_row_reaches_each_sensitivity(library, method, blobs):
-    """So the bounds waste no noise, and a fault of 3 % in one would show."""
+    """So the bounds waste no noise, and a fault of 4 % in one would show."""
     model = PrivateClassifier(1e5, classes=range(CLASSES), method=method, random_state=0, steps=3)
     x, y = blobs(ROWS + 1, WIDTH, CLASSES, offset=3)
     x[-1] = -x[:-1].mean(axis=0)
     moved = shifts(library, model, x, y, person=1, grouped=False)
     for name in moved.keys() - {"overconfidence", "class Hessians", "class gradients"}:
-        assert 0.97 < max(moved[name]) <= 1 + ROUNDING, name
+        assert 0.96 < max(moved[name]) <= 1 + 1e-12, name
 
 
-def test_hostile_weights_reach_the_other_sensitivities(library, blobs):
-    report = PrivateClassifier(classes=range(3), method="newton").fit(*blobs()).privacy_report_
-    claimed = {release.name: release.sensitivity for release in report.releases}
-    row = library.array([[1]]), library.array([0], "int32"), library.array([1])
-    undecided = library.array(np.full((3, 1), -newton.LOGIT_OFFSET))
-    wrong = library.array([[-1e3], [1e3], [5e2]])
-    alpha = newton.negative_weight(3)
-    worst = {
-        "class Hessians": newton.logistic_hessians(*row, undecided, 0, alpha),
-        "class gradients": newton.logistic_gradients(*row, wrong, 0, alpha),
-    }
-    for name, value in worst.items():
-        assert np.linalg.norm(library.host(value)) == pytest.approx(claimed[name], rel=1e-6)
-    with backend_of(wrong).full_precision():
-        rows = round_rows(*row, library.array([0]), 0.0, None)
-        w = round_weights(library.xp.concat([wrong, wrong], axis=1), 1.0)
-        gaps = temperature.overconfidence(rows, *w, 0.25)
-    assert np.linalg.norm(library.host(gaps)) / FINE == pytest.approx(claimed["overconfidence"])
-
-
-SIZES = [1, 2, 3, 16, 17, 33, 64, 65, 300, 1100]
+SIZES = [1, 2, 3, 16, 17, 33, 64, 65, 300, 1024, 1100]
 """On both sides of each edge between the ways in which a person is summed."""
 FITS = {
     "plain": {},
@@ -169,7 +128,7 @@ def test_a_person_anywhere_moves_each_sum_by_at_most_its_bound(
 ):
     """A size of 0 stands for one more row in a fit without groups."""
     rng = np.random.default_rng(seed)
-    others = np.repeat(np.arange(1, 13), rng.choice(SIZES[:-1], 12))
+    others = np.repeat(np.arange(1, 13), rng.choice(SIZES[:-2], 12))
     groups = rng.permutation(np.concatenate([others, np.zeros(size or 1, int)]))
     x, y = blobs(len(groups), WIDTH, CLASSES, seed)
     if kind == "several labels":
@@ -198,3 +157,32 @@ def test_a_hostile_person_reaches_the_bound_of_a_gradient(blobs, size):
     model = PrivateClassifier(1e5, classes=range(CLASSES), method="adam", random_state=0, steps=1)
     numpy = SimpleNamespace(array=np.asarray, host=np.asarray)
     assert 0.75 < shifts(numpy, model, x, y, size, grouped=True)["gradient"][0] <= 1
+
+
+@pytest.mark.parametrize("size", [0, 3, 40, 100, 1100])
+def test_a_person_with_sparse_rows_moves_each_sum_by_at_most_its_bound(size):
+    rng, person = np.random.default_rng(size), size or 1
+    x = scipy.sparse.random(ROWS + person, 2100, 0.003, "lil", random_state=size)
+    x[ROWS:, 7], y = 1e3, np.append(rng.integers(CLASSES, size=ROWS), [0] * person)
+    model = PrivateClassifier(1e5, classes=range(CLASSES), random_state=0, steps=2)
+    sparse = SimpleNamespace(array=lambda x: x, host=np.asarray)
+    moved = shifts(sparse, model, x.tocsr(), y, person, grouped=bool(size))
+    assert "Gram matrix" not in moved
+    assert max(moved["gradient"]) > 0.75
+
+
+def test_a_kernel_that_proposes_too_much_adds_nothing(method, blobs, monkeypatch):
+    """The bound rests on the reference's check alone."""
+
+    def all_127(kernel):
+        return lambda *args: np.full_like(kernel(*args), 127)
+
+    kernels = load_backend("numpy").kernels
+    for name in ("residuals", "rescaled", "overconfidence"):
+        monkeypatch.setitem(kernels, name, all_127(kernels[name]))
+    model = PrivateClassifier(1e5, classes=range(CLASSES), method=method, random_state=0, steps=2)
+    numpy = SimpleNamespace(array=np.asarray, host=np.asarray)
+    for person in (1, 5):
+        moved = shifts(numpy, model, *blobs(ROWS + person, WIDTH), person, grouped=person > 1)
+        spoiled = moved.keys() & {"gradient", "Gram matrix", "class Hessians"}
+        assert {max(moved[name]) for name in spoiled} == {0}

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,8 @@ LAYOUT = [
     {"training"},
     {"removal"},
     {"encoder"},
+    {"refimpl_common"},
+    {"algorithms"},
     {"linear"},
     {"data"},
     {"mechanisms", "accounting"},
@@ -42,6 +45,7 @@ def imports(module):
 
 
 IMPORTS = {module: imports(module) for module in FILES}
+IMPORTS["refimpl_common"].remove("refimpl")  # which only settles the order of loading
 EDGES = sorted((module, other) for module in IMPORTS for other in IMPORTS[module])
 
 
@@ -61,7 +65,8 @@ def depth(module):
 
 
 def is_backend(module):
-    return module.startswith("refimpl_")
+    """`refimpl_common` is tuned for no library, and has a place in the layout."""
+    return module.startswith("refimpl_") and folder(module) != "refimpl_common"
 
 
 def test_each_folder_has_a_place_in_the_layout():
@@ -80,6 +85,14 @@ def test_only_the_command_line_imports_a_backend():
     """The rest of the reference loads a backend by name, through `dispatch`."""
     crossing = [(a, b) for a, b in EDGES if is_backend(b) and folder(a) != folder(b)]
     assert [(a, b) for a, b in crossing if folder(a) != "cli"] == []
+
+
+def test_an_algorithm_knows_no_backend_and_no_thread():
+    for module in (name for name in FILES if folder(name) == "algorithms"):
+        text = FILES[module].read_text(encoding="utf-8")
+        assert not re.search(
+            r"import .*(torch|jax|numba|thread)|backend_of|refimpl_\w+ import", text
+        ), module
 
 
 def test_no_backend_imports_the_command_line_or_the_oracle():

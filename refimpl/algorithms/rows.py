@@ -81,7 +81,7 @@ def totals(rows: Rows, add: Callable[..., Array]) -> Total:
 
         def take() -> Array:
             found = add(statistic, *arguments)
-            return np.asarray(to_host(found)) if on_host else found
+            return np.array(to_host(found)) if on_host else found
 
         like = np.zeros(0) if on_host else rows.like
         return ExactSum(

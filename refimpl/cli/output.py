@@ -74,6 +74,7 @@ def guarantee(model: PrivateClassifier | RemovableClassifier) -> dict[str, Any]:
         "seeded": report.seeded,
         "classes_public": report.classes_public,
         "public_examples": report.public_examples,
+        **({"backend": report.backend} if report.backend else {}),
         **_weighting(model.class_weight),
     }
 

@@ -111,6 +111,7 @@ def run(args: argparse.Namespace) -> None:
         args.label or UNNAMED,
         group=args.id if args.removable else args.group,
         scratch=None if args.no_scratch else args.scratch or _beside(args.output),
+        keep_sparse=not args.removable,
         classes=() if args.classes is None else labels.class_names(args.classes),
     )
     weights = class_weights.weight_pairs(args.class_weight or [], request.classes)
@@ -169,9 +170,8 @@ def run(args: argparse.Namespace) -> None:
         model.save(args.output)
         if args.public and not model.privacy_report_.public_examples:
             output.note(f"{args.public} was not used: at this ε the private rows need no help")
-    output.show(
-        args, {"model": str(args.output), **output.guarantee(model), "backend": args.backend}
-    )
+    facts = {"model": str(args.output), **output.guarantee(model)}
+    output.show(args, facts | {"backend": facts.get("backend", args.backend)})
 
 
 def _beside(model: Path) -> Path:

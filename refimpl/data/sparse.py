@@ -39,9 +39,7 @@ class CompressedRows:
         matrix.sum_duplicates()
         matrix.eliminate_zeros()
         matrix = matrix.astype(np.float64) if X.dtype == np.longdouble else matrix
-        for entry in np.flatnonzero(~np.isfinite(matrix.data))[:1]:
-            row = int(np.searchsorted(matrix.indptr, entry, side="right")) - 1
-            require_finite("X", matrix[row : row + 1].toarray(), first_row + row)
+        require_finite_entries("X", matrix, first_row)
         return cls(matrix)
 
     @classmethod
@@ -78,6 +76,13 @@ class CompressedRows:
 def is_wide(X: Any) -> bool:
     """Whether a fit may keep it sparse."""
     return bool(scipy.sparse.issparse(X) and X.ndim == 2 and X.shape[1] > WIDE)
+
+
+def require_finite_entries(name: str, matrix: Any, first_row: int) -> None:
+    """`require_finite` for a CSR matrix."""
+    for entry in np.flatnonzero(~np.isfinite(matrix.data))[:1]:
+        row = int(np.searchsorted(matrix.indptr, entry, side="right")) - 1
+        require_finite(name, matrix[row : row + 1].toarray(), first_row + row)
 
 
 def expanded(x: Array) -> Array:

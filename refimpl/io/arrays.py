@@ -14,6 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from refimpl import limits
+from refimpl.data.sparse import is_wide, require_finite_entries
 from refimpl.dispatch import Array
 from refimpl.io.data import DEFAULT_LABEL, Data, Names, Origin, Request, batch_rows, listing
 from refimpl.mechanisms.arrays import require_finite
@@ -36,6 +37,8 @@ class Stored:
     dtype: np.dtype[Any]
     by_columns: bool = False
     is_bfloat16: bool = False
+    matrix: Any = None
+    """All of it, if it is sparse."""
 
     def check(self) -> None:
         if self.dtype.kind not in "biufSUM" or not self.dtype.itemsize:
@@ -138,15 +141,19 @@ def read_arrays(path: Path, catalogue: Catalogue, request: Request) -> Iterator[
     for role, array in chosen.items():
         if role != "x" and array.shape not in ((rows,), (rows, 1)):
             raise ValueError(f"{array.title} has shape {array.shape}, but there are {rows} rows")
+    matrix = chosen["x"].matrix if "x" in chosen and request.keep_sparse else None
+    if is_wide(matrix):
+        del chosen["x"]
     size = batch_rows(sum(array.size for array in chosen.values()) / max(rows, 1) / 4)
     for start in range(0, rows, size):
         span = range(start, min(start + size, rows))
         parts = {role: array.rows(span.start, span.stop) for role, array in chosen.items()}
         x, texts = parts.pop("x", None), parts.pop("texts", None)
+        x = matrix[span.start : span.stop] if is_wide(matrix) else x  # type: ignore[index]
         if x is not None:
-            is_wide = x.dtype.kind == "f" and x.itemsize > 4
-            x = x.astype(np.float64 if is_wide else np.float32, copy=False)
-            require_finite(main.title, x, start)
+            is_double = x.dtype.kind == "f" and x.dtype.itemsize > 4
+            x = x.astype(np.float64 if is_double else np.float32, copy=False)
+            (require_finite_entries if is_wide(x) else require_finite)(main.title, x, start)
         yield Data(
             Origin(path, span),
             x=x,

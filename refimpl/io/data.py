@@ -51,6 +51,8 @@ class Request:
     """In a file of one column, even a row that is empty or spells the header counts."""
     grouped_elsewhere: bool = False
     """Another file says whose rows these are."""
+    keep_sparse: bool = False
+    """A wide sparse matrix may be given as it is."""
     verbatim_ids: bool = False
     """The `group` column is only copied to an output, so a table gives it uninterpreted."""
 

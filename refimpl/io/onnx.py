@@ -142,7 +142,7 @@ def _guarantee(model: Classifier) -> dict[str, Any]:
     """Field by field, so that nothing which a report gains later leaves by accident."""
     if isinstance(model, PrivateClassifier):
         terms = {name: getattr(model.privacy_report_, name) for name in _PRIVATE_TERMS}
-        return {"type": "differential privacy", **terms}
+        return {"type": "differential privacy", **terms, "backend": model.privacy_report_.backend}
     report = model.removal_report_
     return {
         "type": "removal only",
@@ -156,6 +156,7 @@ def _guarantee(model: Classifier) -> dict[str, Any]:
 
 def _report(terms: dict[str, Any]) -> PrivacyReport | RemovalReport:
     if terms["type"] == "differential privacy":
-        return PrivacyReport(**{name: terms[name] for name in _PRIVATE_TERMS}, releases=())
+        known = {name: terms[name] for name in _PRIVATE_TERMS}
+        return PrivacyReport(**known, releases=(), backend=terms.get("backend"))
     guarantee = Guarantee(*(terms[field.name] for field in fields(Guarantee)))
     return RemovalReport(guarantee, terms["classes_public"], terms["certificate_sha256"], b"")

@@ -14,9 +14,8 @@ from refimpl.accounting import calibrate_mu, gaussian_delta, gaussian_epsilon
 from refimpl.accounting.budget import paying
 from refimpl.accounting.charges import Request
 from refimpl.accounting.gaussian import rdp_mu
-from refimpl.dispatch import ProcessGroup
-from refimpl.training.accountant import Accountant
-from refimpl.training.noise_source import NoiseSource
+from refimpl.mechanisms.exact_sum import ExactSum
+from refimpl.mechanisms.releases import Accountant, Noise
 
 
 @pytest.mark.parametrize(
@@ -46,10 +45,11 @@ def test_dp_accounting_finds_the_reported_epsilon_from_the_releases(method, blob
 
 
 def test_the_accountant_refuses_a_release_beyond_the_budget():
-    accountant = Accountant(1.0, NoiseSource(NoiseKey(), ProcessGroup(), None, np.zeros(0)))
-    accountant.release("first", lambda: np.zeros(2), 1.0, 0.6)
+    accountant = Accountant(1.0, Noise(NoiseKey()))
+    total = ExactSum(lambda: np.zeros(2, np.int64), (2,), 1, np.zeros(0))
+    accountant.release("first", total, 1.0, 0.6)
     with pytest.raises(RuntimeError, match="overspend"):
-        accountant.release("second", lambda: np.zeros(2), 1.0, 0.401)
+        accountant.release("second", total, 1.0, 0.401)
     assert [release.name for release in accountant.releases] == ["first"]
 
 
@@ -89,7 +89,7 @@ def test_a_fit_that_fails_after_a_release_stays_paid_for(blobs, monkeypatch):
     def interrupt(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("refimpl.training.temperature.sharpness", interrupt)
+    monkeypatch.setattr("refimpl.algorithms.private_descent.release_temperature", interrupt)
     budget = Budget(2, 1e-5)
     with pytest.raises(KeyboardInterrupt):
         model_on(budget).fit(*blobs())

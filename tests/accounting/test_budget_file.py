@@ -123,8 +123,7 @@ def test_the_charge_is_on_disk_before_any_noisy_value_and_stays(budget, path, me
         raise InterruptedError(len(Budget.open(path).history))
 
     with (
-        mock.patch.object(noise_source, "noisy_value", stop),
-        mock.patch("refimpl.training.accountant.add_noise", stop),
+        mock.patch.object(noise_source, "in_units", stop),
         pytest.raises(InterruptedError, match=r"^1$"),
     ):
         model(budget, method=method).fit(X, Y)
@@ -143,7 +142,7 @@ def test_a_rival_that_charges_while_the_rows_are_read_stops_the_fit(
 
     with (
         mock.patch("refimpl.training.job.PrivateFit._public_settings", rival),
-        mock.patch.object(noise_source, "noisy_value", side_effect=AssertionError),
+        mock.patch.object(noise_source, "in_units", side_effect=AssertionError),
         pytest.raises((BudgetExceededError, ValueError), match=refusal),
     ):
         model(budget).fit(X, Y)

@@ -7,7 +7,7 @@ import pytest
 
 from refimpl import Budget, PrivateClassifier, RemovableClassifier, limits
 from refimpl.accounting import calibrate_mu
-from refimpl.training.methods import auto
+from refimpl.algorithms import private_descent as auto
 
 
 def model(**settings):
@@ -26,11 +26,11 @@ def assert_identical(found, expected):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("refimpl.data.blocks._FLOAT_BLOCK_ENTRIES", 1500)
     monkeypatch.setattr("refimpl.linear.head._MAX_BLOCK_ENTRIES_CPU", 1500)
-    monkeypatch.setattr("refimpl.data.splitting._MAX_BLOCK_ENTRIES_CPU", 1500)
+    monkeypatch.setattr("refimpl_common.blocks._MAX_ENTRIES_CPU", 1500)
+    monkeypatch.setattr("refimpl.training.memory._SMALL_STREAM", 0)
     monkeypatch.setattr("refimpl.data.batches._MAPPED_ENTRIES", 1000)
-    monkeypatch.setattr("refimpl.data.scratch._HELD_IN_MEMORY", 1000)
+    monkeypatch.setattr("refimpl_common.scratch._HELD_IN_MEMORY", 1000)
 
 
 @pytest.mark.usefixtures("small_blocks")
@@ -175,7 +175,7 @@ def test_a_bad_source_names_its_cause_and_spends_nothing(data, cause):
 
 
 def test_a_scratch_folder_that_is_too_small_spends_nothing(blobs, tmp_path, monkeypatch):
-    monkeypatch.setattr("refimpl.data.scratch._HELD_IN_MEMORY", 1)
+    monkeypatch.setattr("refimpl_common.scratch._HELD_IN_MEMORY", 1)
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=5000))
     budget = Budget(2, 1e-5)
     with pytest.raises(OSError, match="name another scratch folder"):
@@ -233,7 +233,7 @@ def test_a_removable_fit_that_cannot_fit_is_refused(monkeypatch):
 
 @pytest.mark.parametrize("spooled", [False, True])
 def test_memory_does_not_grow_with_the_rows(blobs, tmp_path, monkeypatch, spooled):
-    monkeypatch.setattr("refimpl.data.scratch._HELD_IN_MEMORY", 1)
+    monkeypatch.setattr("refimpl_common.scratch._HELD_IN_MEMORY", 1)
     batch, peaks = blobs(10_000), []
     for count in (2, 40):
         tracemalloc.start()

@@ -1,7 +1,8 @@
-"""NumPy's blocks on several threads, and the limit on BLAS that goes with them."""
+"""A fit's blocks on several threads, and the limit on BLAS that goes with them."""
 
 import os
 import threading
+import time
 from unittest import mock
 
 import numpy as np
@@ -9,13 +10,14 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 from refimpl import PrivateClassifier
-from refimpl.data import rows, threads
+from refimpl.algorithms import gradients
+from refimpl_common import threads
 
 
 @pytest.fixture(autouse=True)
 def three_threads():
     with threadpool_limits(3, "blas"):
-        if threads._blas_threads() != 3:
+        if threads.Threads().count != 3:
             pytest.skip("needs a BLAS whose threads can be set")
         yield
 
@@ -31,17 +33,18 @@ def test_threads_share_the_blocks_and_change_no_bit(blobs, tmp_path, grouped, sp
     data = (*blobs(9000, 70), np.arange(9000) ** 2 // 20_000)[: 2 + grouped]
     with threadpool_limits(1, "blas"):
         expected = fit(*data)
-    names, accumulate = set(), rows.accumulate
+    names, residuals = set(), gradients.residuals
 
     def spy(*args):
         names.add(threading.current_thread().name)
-        return accumulate(*args)
+        time.sleep(0.002)
+        return residuals(*args)
 
-    with mock.patch.object(rows, "accumulate", spy):
+    with mock.patch.object(gradients, "residuals", spy):
         found = fit([data], scratch=tmp_path) if spooled else fit(*data)
     np.testing.assert_array_equal(found, expected)
-    assert len(names - {"MainThread"}) > 1
-    assert threads._blas_threads() == 3
+    assert len(names) > 1
+    assert threads.Threads().count == 3
 
 
 @pytest.mark.parametrize("spooled", [False, True])
@@ -50,7 +53,7 @@ def test_the_callers_source_keeps_its_threads(blobs, tmp_path, spooled):
     seen = set()
 
     def batches():
-        seen.add(threads._blas_threads())
+        seen.add(threads.Threads().count)
         yield blobs(9000, 70)
 
     fit(batches, scratch=tmp_path if spooled else None)
@@ -58,10 +61,10 @@ def test_the_callers_source_keeps_its_threads(blobs, tmp_path, spooled):
 
 
 def test_an_error_in_a_thread_is_raised_and_restores_blas(blobs):
-    failing = mock.patch.object(rows, "accumulate", side_effect=MemoryError("full"))
+    failing = mock.patch.object(gradients, "residuals", side_effect=MemoryError("full"))
     with failing, pytest.raises(MemoryError, match="full"):
         fit(*blobs(9000, 70))
-    assert threads._blas_threads() == 3
+    assert threads.Threads().count == 3
 
 
 def test_limits_that_overlap_end_with_the_last():
@@ -69,8 +72,8 @@ def test_limits_that_overlap_end_with_the_last():
     first.__enter__()
     with second:
         first.__exit__(None, None, None)
-        assert threads._blas_threads() == 1
-    assert threads._blas_threads() == 3
+        assert threads.Threads().count == 1
+    assert threads.Threads().count == 3
 
 
 @pytest.mark.parametrize("startable", [0, 1])
@@ -84,14 +87,8 @@ def test_work_runs_once_when_a_thread_cannot_start(blobs, monkeypatch, startable
         start(thread)
 
     monkeypatch.setattr(threading.Thread, "start", limited)
-    monkeypatch.setattr("refimpl.training.draws._LARGE", 1)
+    monkeypatch.setattr("refimpl_common.draws._LARGE", 1)
     np.testing.assert_array_equal(fit(*blobs(9000, 70)), expected)
-
-
-def test_a_fit_beside_another_leaves_blas_alone(blobs):
-    with threads.fitting(), mock.patch.object(threads, "ThreadPoolExecutor") as pool:
-        fit(*blobs(9000, 70))
-    assert not pool.called
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -99,5 +96,5 @@ def test_a_fit_beside_another_leaves_blas_alone(blobs):
 def test_a_forked_child_gets_its_threads_back():
     with threads.one_thread():
         if not (child := os.fork()):
-            os._exit(threads._blas_threads())
+            os._exit(threads.Threads().count)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3

@@ -7,8 +7,8 @@ from array_api_compat import device
 
 import refimpl
 from refimpl import PrivateClassifier, RemovableClassifier
-from refimpl.dispatch import BACKEND_NAMES, KERNELS, choose_backend, load_backend
 from refimpl.algorithms import METHODS
+from refimpl.dispatch import BACKEND_NAMES, KERNELS, choose_backend, load_backend
 
 
 def run_python(code):

@@ -6,10 +6,8 @@ from unittest import mock
 import numpy as np
 
 from refimpl import PrivateClassifier
-from refimpl.mechanisms import noise, sanitizer_base
+from refimpl.mechanisms import releases
 from refimpl.testing import audit
-from refimpl.training import accountant
-from refimpl.training.draws import Draw
 
 # Clipped gradients stay long while many rows hold the step down. A solve trusts its noisy matrix
 # only when the rows are few.
@@ -43,14 +41,8 @@ def audit_method(method, epsilon, runs, confidence=0.95, **settings):
 @contextmanager
 def noise_times(factor):
     """Every release gets other noise than its accountant records."""
-
-    def scaled(add):
-        return lambda value, scale, key: add(value, scale * factor, key)
-
-    faulty = {name: scaled(getattr(noise, name)) for name in ("add_noise", "add_symmetric_noise")}
-    exact = {"Draw": lambda shape, scale, *rest: Draw(shape, scale * factor, *rest)}
-    with (
-        mock.patch.multiple(accountant, **faulty, **exact),
-        mock.patch.multiple(sanitizer_base, **faulty),
+    draw = releases.Draw
+    with mock.patch.object(
+        releases, "Draw", lambda shape, scale, *rest: draw(shape, scale * factor, *rest)
     ):
         yield

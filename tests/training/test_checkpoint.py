@@ -37,7 +37,7 @@ def files(folder):
 
 
 def test_a_fit_stopped_anywhere_resumes_to_the_unbroken_model(method, blobs, tmp_path, monkeypatch):
-    monkeypatch.setattr("refimpl.data.rows._MAX_STACK_ENTRIES", 2 * 81)
+    monkeypatch.setattr("refimpl.algorithms.newton_sanitizer.PART_ENTRIES", 2 * 81)
     data, settings = blobs(), {"method": method, "epsilon": 30, "random_state": 0}
     expected = model(**settings).fit(*data)
     model(**settings).fit(*data, checkpoint=tmp_path / "whole")
@@ -217,7 +217,7 @@ def test_a_sample_of_each_format_version_resumes_and_pays_once(tmp_path, name):
 def test_noise_that_is_drawn_ahead_is_the_noise_that_is_drawn_in_turn(blobs, tmp_path, monkeypatch):
     estimator = model(random_state=0, steps=6)
     expected = estimator.fit(*blobs()).coef_
-    monkeypatch.setattr("refimpl.training.draws._LARGE", 1)
+    monkeypatch.setattr("refimpl_common.draws._LARGE", 1)
     np.testing.assert_array_equal(estimator.fit(*blobs()).coef_, expected)
     with stopping_after(7):
         estimator.fit(*blobs(), checkpoint=tmp_path)
@@ -227,9 +227,9 @@ def test_noise_that_is_drawn_ahead_is_the_noise_that_is_drawn_in_turn(blobs, tmp
 def test_a_fit_goes_on_when_its_threads_take_no_more_work(blobs, monkeypatch):
     """As in a thread that outlives the main one."""
     expected = model(random_state=0).fit(*blobs()).coef_
-    monkeypatch.setattr("refimpl.training.draws._LARGE", 1)
+    monkeypatch.setattr("refimpl_common.draws._LARGE", 1)
     closed = mock.Mock(side_effect=RuntimeError("after interpreter shutdown"))
-    monkeypatch.setattr("refimpl.training.draws.ThreadPoolExecutor.submit", closed)
+    monkeypatch.setattr("refimpl_common.threads.ThreadPoolExecutor.submit", closed)
     np.testing.assert_array_equal(model(random_state=0).fit(*blobs()).coef_, expected)
     assert closed.called
 

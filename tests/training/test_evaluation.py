@@ -12,7 +12,7 @@ from scipy.stats import binomtest
 
 import refimpl
 from refimpl import Budget, BudgetExceededError, PrivacyLeakWarning, PrivateClassifier
-from refimpl.training.draws import Draw
+from refimpl.mechanisms.releases import Draw
 from refimpl.training.estimates import Count, share
 from refimpl.training.tallies import ExactHead
 

@@ -71,13 +71,14 @@ def test_an_id_means_the_same_in_every_batch(blobs, spellings, spooled, tmp_path
 
 def test_a_person_with_a_hashed_id_counts_once(blobs, monkeypatch):
     x, y = blobs()
-    counts, publish = [], NoiseSource.publish_exact
+    counts, publish = [], NoiseSource.publish
 
-    def spy(noise_source, name, spent, total, draw, unit):
+    def spy(noise_source, name, spent, orders, use):
+        [(total, _, unit)] = orders
         counts.append(total.take() * unit)
-        return publish(noise_source, name, spent, total, draw, unit)
+        return publish(noise_source, name, spent, orders, use)
 
-    monkeypatch.setattr(NoiseSource, "publish_exact", spy)
+    monkeypatch.setattr(NoiseSource, "publish", spy)
     ids = np.append(np.full(500, 2**62 + 1), np.arange(100))
     model().fit([(x[:250], y[:250], ids[:250]), (x[250:], y[250:], np.uint64(ids[250:]))])
     assert counts[0] == pytest.approx(101, abs=0.02)

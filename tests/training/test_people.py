@@ -4,8 +4,15 @@ import numpy as np
 import pytest
 
 from refimpl import PrivateClassifier, limits
-from refimpl.data.seating import seat
-from refimpl.training import gradient
+from refimpl.algorithms.rounding import described
+from refimpl.mechanisms.exact_sum import (
+    BOUND,
+    PERSON,
+    outer_products,
+    pair_products,
+    people_sum,
+    person_sum,
+)
 
 SIZES = [1, 1, 2, 5, 5, 11, 16, 17, 40, 64, 65, 200, 1500]
 
@@ -20,47 +27,23 @@ def fit(*args, **options):
     return PrivateClassifier(8, classes=range(3), random_state=0, steps=3).fit(*args, **options)
 
 
-def test_nobody_shares_a_seat_or_is_cut_by_a_tile():
-    sizes = np.random.default_rng(0).choice([0, *SIZES], 300)
-    seating = seat(sizes, 256)
-    seats = np.concatenate(
-        [first + np.arange(n) for first, n in zip(seating.first, sizes, strict=True)]
-    )
-    assert len(np.unique(seats)) == sizes.sum() > seating.seats / 2
-    assert seats.max() < seating.seats
-    for start, stop, tile in seating.sections[:-1]:
-        inside = (seating.first >= start) & (seating.first < stop) & (sizes > 0)
-        assert (seating.first[inside] % tile + sizes[inside] <= tile).all()
-
-
-def test_the_sum_is_that_of_each_persons_clipped_gradient(people, monkeypatch):
-    """Against floats, from the rows and residuals that the fit itself made."""
-    seen, real = [], gradient.softmax_residuals
-
-    def spy(rows, *args):
-        seen.append((rows.q, r := real(rows, *args)))
-        return r
-
-    totals = []
-    monkeypatch.setattr("refimpl.data.threads._MOST_THREADS", 1)  # so that blocks come in order
-    monkeypatch.setattr(gradient, "softmax_residuals", spy)
-    release = gradient.Accountant.release_exact
-
-    def record(accountant, name, total, *args):
-        if name == "gradient" and not totals:
-            totals.append((total.take() / total.bound, list(seen)))
-        return release(accountant, name, total, *args)
-
-    monkeypatch.setattr(gradient.Accountant, "release_exact", record)
-    fit(*people)
-    found, blocks = totals[0]
-    q, r = (np.concatenate(part).astype(float) for part in zip(*blocks, strict=True))
-    sizes = np.array(SIZES)
-    expected = 0
-    for first, size in zip(seat(sizes, 128).first, sizes, strict=True):
-        own = r[first : first + size].T @ q[first : first + size]
-        expected += own / max(np.linalg.norm(own), 127**2 / (2 if size <= 16 else 0.5))
-    assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
+@pytest.mark.parametrize("size", [1, 2, 16, 17, 64, 65, 1500])
+@pytest.mark.parametrize("alike", [False, True])
+def test_a_person_adds_their_clipped_sum(size, alike):
+    rng = np.random.default_rng(size)
+    q, r = rng.integers(-40, 41, (size, 20), np.int8), rng.integers(-40, 41, (6, size), np.int8)
+    if alike:
+        q[:], r[:] = q[0], r[:, :1]
+    own = r.astype(int) @ q
+    most = (2 if size <= 16 else 0.5) / 2 ** max(0, size.bit_length() - 8)
+    expected = PERSON * own * min(most, BOUND / np.linalg.norm(own))
+    found = [person_sum(outer_products(None, own.shape, clips_people=True), own, size)]
+    if size <= 64:
+        rows = described(q, np.ones(size), np.zeros(size, np.int32), np.ones(size, bool))
+        found.append(people_sum(r, rows, [(slice(0, size), pair_products(q, seats=size))]))
+    for term in found:
+        assert np.linalg.norm(term - expected) < 0.13 * np.linalg.norm(expected)
+        assert np.linalg.norm(term) <= BOUND * PERSON
 
 
 @pytest.mark.parametrize("with_scratch", [False, True])

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from refimpl.algorithms.private_descent import noise_edge, shrunk_eigenvalues
 from refimpl.mechanisms.noise import symmetric_normal
-from refimpl.training.spectrum import noise_edge, shrunk_eigenvalues
 
 
 def test_a_shrunk_eigenvalue_is_the_true_matrix_along_the_noisy_eigenvector():

@@ -33,7 +33,7 @@ def weights(fitted):
 
 def noise_over_scale(fit):
     """Rows of zeros have a sum of zeros, so the release of their mean is the noise itself."""
-    seen, publish = {}, NoiseSource.publish_exact
+    seen, publish = {}, NoiseSource.publish
 
     def spy(self, name, *rest):
         value = publish(self, name, *rest)
@@ -41,7 +41,7 @@ def noise_over_scale(fit):
         return value
 
     estimator = model("adam", random_state=None, steps=1)
-    with mock.patch.object(NoiseSource, "publish_exact", spy):
+    with mock.patch.object(NoiseSource, "publish", spy):
         fit(estimator, np.zeros((12, NOISE_WIDTH), np.float32), np.arange(12) % 3, np.arange(12))
     scale = next(r.scale for r in estimator.privacy_report_.releases if r.name == "mean")
     return float(np.sqrt(np.mean(to_host(seen["mean"]) ** 2)) / scale)

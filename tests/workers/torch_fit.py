@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 
 from refimpl import Budget
+from refimpl.algorithms import METHODS
 from refimpl.training import memory
 from refimpl.training.checkpoint import Checkpoint
-from refimpl.algorithms import METHODS
 from tests.workers.common import data, failure, model, noise_over_scale, report, weights
 
 memory._SMALL_STREAM = 0  # so that a source can fail in the middle of a fit

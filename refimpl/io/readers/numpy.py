@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -63,8 +63,6 @@ def _stored(title: str, file: IO[bytes], size: int) -> Stored:
 @dataclass
 class _Sparse(Stored):
     """A matrix from `scipy.sparse.save_npz`. It is held sparse, and made dense by the batch."""
-
-    matrix: Any = None
 
     def check(self) -> None:
         """It was checked as it was loaded."""

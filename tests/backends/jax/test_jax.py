@@ -5,15 +5,16 @@ import numpy as np
 import pytest
 
 import refimpl
-from property_tests.test_kernels import arguments
+from property_tests.test_kernels import arguments, constants
 from refimpl import PrivateClassifier
-from refimpl.data.rows import Rows
+from refimpl.algorithms.gradients import residuals_at
 from refimpl.dispatch import KERNELS, load_backend
-from refimpl.training import centring, gradient, spectrum, temperature
+from refimpl.mechanisms.exact_sum import outer_products, people_sum
 from refimpl.training.noise_source import NoiseSource
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
+pytestmark = pytest.mark.usefixtures("device_code")
 
 
 @pytest.mark.parametrize("transform", [jax.jit, jax.vmap])
@@ -36,14 +37,16 @@ def test_a_traced_row_that_is_not_finite_becomes_zero():
     np.testing.assert_array_equal(clipped, [[0, 0], [0, 0], [0, 0.5]])
 
 
-def lowered(function, platform, *arguments):
+def lowered(function, platform, *arguments, **options):
     """The StableHLO, with the default that a TPU has. Only arrays are traced."""
     leaves, tree = jax.tree.flatten(arguments)
     traced = [i for i, leaf in enumerate(leaves) if hasattr(leaf, "shape")]
 
     def call(*arrays):
         given = dict(zip(traced, arrays, strict=True))
-        return function(*tree.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)]))
+        return function(
+            *tree.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)]), **options
+        )
 
     with jax.default_matmul_precision("bfloat16"):
         exported = jax.export.export(jax.jit(call), platforms=[platform])
@@ -61,8 +64,8 @@ def inexact_products(code):
 
 
 WITHOUT_PRODUCTS = {
-    *("centred_unit_rows", "row_norms", "square_sums", "unit_offsets", "unit_rows"),
-    *("adam_step", "momentum_step", "noisy_value", "operand", "round_weights", "settled"),
+    *("digits", "eigh", "overconfidence", "rescaled", "residuals"),
+    *("row_norms", "square_norms", "square_sums", "unit_rows"),
     *("softmax_change", "softmax_curvature", "softmax_nudge", "softmax_probabilities"),
     *("newton_step", "solve_ridge"),
 }
@@ -79,58 +82,54 @@ def test_every_kernel_lowers_with_full_precision_products(name, platform):
 
     # A tuned kernel must be exact by itself.
     body = backend.kernels.get(name, as_a_fit_calls_it)
-    count, inexact = inexact_products(lowered(body, platform, *arguments(40, 6, 3, seed=1)[name]))
+    given = arguments(40, 6, 3, seed=1)[name]
+    count, inexact = inexact_products(lowered(body, platform, *given, **constants(name, 40)))
     assert not inexact
     assert count or name in WITHOUT_PRODUCTS
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 def test_the_lowered_code_would_show_an_inexact_product(platform):
-    given = arguments(40, 6, 3, seed=1)["preconditioned_step"]
-    count, inexact = inexact_products(lowered(KERNELS["preconditioned_step"], platform, *given))
-    assert count == len(inexact) == 2
+    given = arguments(40, 6, 3, seed=1)["product"]
+    count, inexact = inexact_products(lowered(KERNELS["product"], platform, *given))
+    assert count == len(inexact) == 1
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
-def test_a_fit_lowers_to_int8_products_and_no_float64(method, platform, blobs, monkeypatch):
-    """Every program that a fit compiles is lowered again, for the other platform."""
-    kernels, codes = load_backend("jax").kernels, {}
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_step_lowers_to_two_int8_products_with_no_branch_and_no_float64(platform, grouped):
+    _, rows, scale, *_ = jax.device_put(arguments(40, 6, 3, seed=0)["residuals"])
+    gradient = outer_products(residuals_at, (3, 7))
 
-    def lowering(name, body):
-        def call(*given):
-            key = given[2] if name == "accumulate" else name
-            if key not in codes and not load_backend("jax").tracing():
-                codes[key] = ""
-                codes[key] = lowered(body, platform, *given)
-            return body(*given)
+    def step(rows, w, scale, pairs):
+        r = gradient.propose(rows, w, scale, 0.5, None)
+        return people_sum(r, rows, [(slice(0, 40), pairs)]) if grouped else gradient.add(r, rows)
 
-        return call
-
-    for name, body in list(kernels.items()):
-        monkeypatch.setitem(kernels, name, lowering(name, body))
-    PrivateClassifier(30, classes=range(3), method=method, steps=1, backend="jax").fit(*blobs())
-    assert [key for key, code in codes.items() if "f64" in code] == []
-    expected = {centring.clipped_offset_sum: 0, temperature.overconfidence: 1}
-    if method not in ("newton", "least_squares"):
-        expected[gradient.clipped_gradient_sum] = 2
-    if method in ("auto", "feature_covariance"):
-        expected[spectrum.rounded_gram] = 1
-    for statistic, count in expected.items():
-        products = re.findall("stablehlo.dot_general.*", codes[statistic])
-        assert [bool(re.search(INT8_PRODUCT, line)) for line in products] == [True] * count
+    with load_backend("jax").full_precision():
+        given = rows, jnp.ones((3, 7), jnp.int8), scale, jnp.ones((8, 5, 5), jnp.int32)
+        code = lowered(step, platform, *given)
+    assert len(re.findall(f"stablehlo.dot_general.*{INT8_PRODUCT}", code)) == 2
+    assert inexact_products(code) == (2 + grouped, [])
+    assert not re.search(r"f64|stablehlo\.(case|if|while)|callback", code)
 
 
 @pytest.mark.parametrize("name", ["auto", "adam", "feature_covariance"])
-def test_a_step_uploads_one_array_and_reads_none(name, blobs, monkeypatch):
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_step_uploads_one_array_and_reads_none(name, grouped, blobs, monkeypatch):
     """On a CPU the guard sees no read, since none is a copy. So reads are counted as well."""
-    backend, publish = load_backend("jax"), NoiseSource.publish_exact
+    backend, publish = load_backend("jax"), NoiseSource.publish
     uploads = mock.Mock(wraps=backend.placement.upload)
     reads = mock.Mock(wraps=type(jnp.zeros(1))._value.fget)
     monkeypatch.setattr(backend.placement, "upload", uploads)
     monkeypatch.setattr(type(jnp.zeros(1)), "_value", property(reads))
-    for module in ("data.blocks", "data.rows", "training.noise_source"):
+    for module in (
+        "_common.blocks",
+        ".algorithms.rows",
+        ".algorithms.private_descent",
+        ".training.noise_source",
+    ):
         monkeypatch.setattr(
-            f"refimpl.{module}.to_host",
+            f"refimpl{module}.to_host",
             lambda x: (reads(jnp.asarray(x)), np.asarray(x))[1],
         )
     counts = []
@@ -142,27 +141,13 @@ def test_a_step_uploads_one_array_and_reads_none(name, blobs, monkeypatch):
         with jax.transfer_guard_device_to_host("disallow_explicit"):
             return publish(noise_source, release, *rest)
 
-    monkeypatch.setattr(NoiseSource, "publish_exact", guarded)
-    PrivateClassifier(classes=range(3), method=name, steps=4, backend="jax").fit([blobs()])
+    monkeypatch.setattr(NoiseSource, "publish", guarded)
+    PrivateClassifier(classes=range(3), method=name, steps=4, backend="jax").fit(
+        [(*blobs(), np.arange(600) // 3)[: 2 + grouped]]
+    )
     assert np.diff(counts[1:], axis=0).tolist() == [[1, 0]] * 2
 
 
-@pytest.mark.parametrize("name", ["newton", "least_squares"])
-def test_a_fit_takes_every_float_sum_at_full_precision(name, blobs, monkeypatch):
-    """Also the statistics that are no kernel."""
-    seen, join = set(), Rows._joined
-
-    def spy(self, *given):
-        seen.add(jax.config.jax_default_matmul_precision)
-        return join(self, *given)
-
-    monkeypatch.setattr(Rows, "_joined", spy)
-    with jax.default_matmul_precision("bfloat16"):
-        PrivateClassifier(classes=range(3), method=name, steps=1, backend="jax").fit(*blobs())
-    assert seen == {"highest"}
-
-
-# The quick tier lowers these methods' kernels above.
 @pytest.mark.thorough(method=["adam", "feature_covariance", "least_squares"])
 def test_nothing_that_a_fit_compiles_holds_a_float64(method, blobs, tmp_path):
     x, y = blobs(width=13)
@@ -174,7 +159,7 @@ def test_nothing_that_a_fit_compiles_holds_a_float64(method, blobs, tmp_path):
     finally:
         jax.config.update("jax_dump_ir_to", "")
     programs = {path.name: path.read_text() for path in tmp_path.iterdir()}
-    assert any("accumulate" in name for name in programs)
+    assert any("integer_product" in name for name in programs)
     assert [name for name, code in programs.items() if re.search(r"[<x]f64>", code)] == []
 
 
@@ -192,17 +177,3 @@ def test_labels_and_groups_beyond_int32_are_not_narrowed(blobs):
     model = PrivateClassifier(8, classes=np.unique(wide))
     model.fit(jnp.asarray(x), wide, groups=np.arange(len(x)) * 2**32)
     assert np.mean(model.predict(jnp.asarray(x)) == wide) > 0.9
-
-
-def test_a_settled_value_is_computed_once():
-    """Else a bound could be checked on one copy, and another be added that rounded otherwise."""
-
-    def roundings(settle):
-        def checked(x):
-            rounded = settle(jnp.round(x * 3 + 1))
-            return rounded * (jnp.sum(rounded**2, axis=1, keepdims=True) <= 9)
-
-        program = jax.jit(checked).lower(jnp.ones((1024, 384))).compile().as_text()
-        return program.count(" round-nearest-even(")
-
-    assert roundings(load_backend("jax").kernels["settled"]) == 1 < roundings(lambda x: x)

@@ -12,7 +12,7 @@ from refimpl.dispatch import ProcessGroup, load_backend
 from refimpl.training import dry_run, job
 
 torch = pytest.importorskip("torch")
-from refimpl_torch import exact_sums, integers, process_group  # noqa: E402
+from refimpl_torch import integers, process_group  # noqa: E402
 from tests.backends.torch.stand_in import DEVICE, Resident, StandIn  # noqa: E402
 
 ROWS, WIDTH, CLASSES, BLOCK = 500, 20, 9, 128
@@ -23,9 +23,8 @@ OTHERS = ["adam", "feature_covariance", "least_squares"]
 
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
-    monkeypatch.setattr("refimpl.data.splitting.MAX_BLOCK_ROWS", BLOCK)
+    monkeypatch.setattr("refimpl_common.blocks._MAX_ROWS", BLOCK)
     dry_run._passed.clear()
-    exact_sums._dither_table.cache_clear()
 
 
 @pytest.fixture
@@ -72,10 +71,25 @@ def test_a_step_uploads_its_noise_reads_nothing_and_makes_two_int8_products_a_bl
     assert events.total() - 1 == 2 * -(-ROWS // BLOCK)
 
 
+@pytest.mark.parametrize("most", [3, 40, 200, 1200])
+def test_a_step_with_groups_reads_nothing_either(blobs, most):
+    groups = np.minimum(np.arange(ROWS + most) // 2, ROWS // 2)
+    data = blobs(len(groups), WIDTH, CLASSES)
+    events = one_step(lambda steps: fit_on_device(data, groups, steps=steps)[0])
+    assert transfers(events) == {("upload", CLASSES * (WIDTH + 1)): 1}
+
+
+def test_a_device_without_eigh_whitens_on_the_host(data):
+    _, expected = fit_on_device(data)
+    with StandIn(["linalg_eigh"]):
+        coef = model().fit(torch.asarray(data[0], device=DEVICE), data[1]).coef_
+    np.testing.assert_array_equal(coef.as_subclass(torch.Tensor), expected)
+
+
 def on_default_device(monkeypatch):
     """As under `--device`: rows from the host go to the device."""
     monkeypatch.setattr(
-        "refimpl.data.blocks.hand_over", lambda x, _: torch.asarray(x, device=DEVICE)
+        "refimpl_common.blocks.hand_over", lambda x, _: torch.asarray(x, device=DEVICE)
     )
 
 
@@ -150,7 +164,7 @@ def test_a_distributed_step_makes_one_all_reduce_on_the_device(data, monkeypatch
     assert step == {("upload", size): 1, ("all-reduce", size + 1): 1, ("read", 1): 1}
 
 
-@pytest.mark.parametrize("lacking", ["softmax", "linalg_eigh", "argmax"])
+@pytest.mark.parametrize("lacking", ["exp", "argmax"])
 def test_a_fit_that_the_device_cannot_run_spends_nothing(data, lacking):
     budget = Budget(100, 1e-5)
     with StandIn([lacking]), pytest.raises(NotImplementedError, match=lacking):

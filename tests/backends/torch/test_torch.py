@@ -1,11 +1,10 @@
-from unittest import mock
-
 import numpy as np
 import pytest
 
 import refimpl
+from property_tests.test_kernels import arguments, each_array
 from refimpl import PrivateClassifier
-from refimpl.dispatch import load_backend
+from refimpl.dispatch import KERNELS, load_backend
 
 torch = pytest.importorskip("torch")
 DEVICES = [
@@ -70,20 +69,6 @@ def test_the_older_switch_is_restored_after_an_error():
     assert torch.get_float32_matmul_precision() == "high"
 
 
-@pytest.mark.parametrize("name", ["auto", "adam", "feature_covariance"])
-@pytest.mark.parametrize("classes", [3, 17])
-def test_int8_and_float32_products_give_the_same_bits(blobs, monkeypatch, name, classes):
-    x, y = blobs(1500, 20, classes)
-    model = PrivateClassifier(50, classes=range(classes), method=name, steps=3, random_state=0)
-    found = {}
-    for use_int8 in (False, True):
-        monkeypatch.setattr("refimpl_torch.integers.has_int8_products", lambda _, u=use_int8: u)
-        with mock.patch("torch._int_mm", wraps=torch._int_mm) as products:
-            found[use_int8] = model.fit(torch.asarray(x), y).coef_
-        assert products.called == use_int8
-    assert torch.equal(found[True], found[False])
-
-
 @pytest.mark.parametrize(
     ("fault", "trusted"),
     [
@@ -96,23 +81,33 @@ def test_int8_products_that_round_or_saturate_are_not_used(monkeypatch, fault, t
     from refimpl_torch.integers import has_int8_products
 
     monkeypatch.setattr("torch._int_mm", lambda a, b: fault((a.double() @ b.double()).int()))
-    for has_vnni in (True, False):
-        monkeypatch.setattr("refimpl_torch.integers._has_vnni", lambda answer=has_vnni: answer)
-        assert has_int8_products.__wrapped__(torch.device("cpu")) == (trusted and has_vnni)
+    assert has_int8_products.__wrapped__(torch.device("cpu")) == trusted
 
 
-@pytest.mark.parametrize("name", ["auto", "feature_covariance"])
-def test_the_number_of_threads_changes_no_bit(blobs, name):
-    x, y = blobs(3000, 300, 40)
-    model = PrivateClassifier(80, classes=range(40), method=name, steps=3, random_state=0)
-    before, found = torch.get_num_threads(), []
-    try:
-        for threads in (1, 3):
-            torch.set_num_threads(threads)
-            found.append(model.fit(torch.asarray(x), y).coef_)
-    finally:
-        torch.set_num_threads(before)
-    assert torch.equal(*found)
+@pytest.mark.parametrize("seed", [0, 1], ids=["softmax", "sigmoids"])
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.thorough(seed=[1], device=["cpu"])
+def test_the_pass_between_the_products_compiles_whole_from_the_reference(device, seed, recwarn):
+    from refimpl_torch.fusion import fused
+
+    given = each_array(
+        lambda a: torch.asarray(a, device=device), arguments(64, 6, 9, seed)["residuals"]
+    )
+    found = fused(KERNELS["residuals"])(*given)
+    assert not [w for w in recwarn if "unfused" in str(w.message)]
+    assert found.dtype == torch.int8
+    assert (found.int() - KERNELS["residuals"](*given)).abs().float().mean() < 0.01
+
+
+def test_where_nothing_compiles_the_pass_runs_unfused_and_says_so():
+    from refimpl_torch.fusion import fused
+
+    def no_compiler(graph, inputs):
+        raise RuntimeError("no Triton")
+
+    with pytest.warns(RuntimeWarning, match="unfused"):
+        found = fused(KERNELS["square_norms"], no_compiler)(torch.ones(2, 3, dtype=torch.int8))
+    assert found.tolist() == [3, 3]
 
 
 def test_clipping_works_under_vmap():

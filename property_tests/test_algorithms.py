@@ -1,0 +1,86 @@
+"""Whole fits on every backend, against the algorithms on one array with no tuned code at all."""
+
+import array_api_compat.numpy
+import numpy as np
+import pytest
+import scipy.sparse
+import scipy.stats
+
+from refimpl import NoiseKey, PrivateClassifier
+from refimpl.accounting import calibrate_mu
+from refimpl.algorithms import METHODS
+from refimpl.algorithms.private_descent import Options
+from refimpl.algorithms.rows import WholeRows
+from refimpl.dispatch import Backend
+from refimpl.mechanisms.releases import Accountant, Draw, Noise
+
+pytestmark = [
+    pytest.mark.usefixtures("device_code"),
+    pytest.mark.filterwarnings("ignore:by their noisy counts"),
+]
+CLASSES, STEPS = 4, 4
+
+
+def defined(x, y, groups, epsilon, method, class_weight=None, sparse=False):
+    """The head and the releases that the definition gives, with the estimator's noise."""
+    plain = Backend("numpy", array_api_compat.numpy, to_numpy=np.asarray)
+    accountant = Accountant(calibrate_mu(epsilon, 1e-5), Noise(NoiseKey(0)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("refimpl.dispatch.choice.load_backend", lambda name: plain)
+        rows = WholeRows(x, y.astype(np.int32 if y.ndim == 1 else np.int8), CLASSES, groups)
+        rows.sparse = sparse
+        head = METHODS[method](rows, accountant, Options(STEPS, class_weight=class_weight))
+    return np.column_stack([head.coef, head.intercept]), accountant.releases
+
+
+def assert_as_defined(host, given, x, y, groups, epsilon, method="auto", **more):
+    model = PrivateClassifier(
+        epsilon, classes=range(CLASSES), method=method, steps=STEPS, random_state=0
+    )
+    model.set_params(class_weight=more.get("class_weight")).fit(given, y, groups)
+    expected, releases = defined(x, y, groups, epsilon, method, **more)
+    found = np.column_stack([host(model.coef_), host(model.intercept_)])
+    assert [r.name for r in model.privacy_report_.releases] == [r.name for r in releases]
+    # People's multiples come in steps when many are clipped at once.
+    tolerance = 0.01 if groups is None else 0.04
+    assert np.linalg.norm(found - expected) < tolerance * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("epsilon", "grouped"), [(2, False), (60, False), (60, True)])
+def test_a_fit_gives_the_model_of_its_definition(library, method, blobs, epsilon, grouped):
+    x, y = blobs(600, 12, CLASSES, noise=1.5, offset=1)
+    groups = np.repeat(np.arange(104), [3] * 100 + [30, 30, 120, 120]) if grouped else None
+    assert_as_defined(library.host, library.array(x), x, y, groups, epsilon, method)
+
+
+@pytest.mark.parametrize("several", [False, True])
+def test_so_does_one_with_class_weights_or_several_labels(library, blobs, several):
+    x, y = blobs(600, 12, CLASSES, noise=1.5)
+    y, weights = (x[:, :CLASSES] > 1, None) if several else (y, "balanced")
+    assert_as_defined(library.host, library.array(x), x, y, None, 5, class_weight=weights)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_so_does_one_on_wide_sparse_rows(grouped):
+    rng = np.random.default_rng(0)
+    y, x = rng.integers(CLASSES, size=400), np.zeros((400, 2100), np.float32)
+    x[np.arange(400)[:, None], rng.zipf(1.3, (400, 9)) % 2100], x[np.arange(400), 100 + y] = 1, 2
+    x[::50] = 0
+    groups = np.repeat(np.arange(102), [3] * 100 + [30, 70]) if grouped else None
+    assert_as_defined(np.asarray, scipy.sparse.csr_array(x), x, y, groups, 60, sparse=True)
+
+
+@pytest.mark.parametrize("scale", [300.0, 2.0**49])
+def test_the_noise_is_gaussian_at_its_scale(scale):
+    noise = Draw((3, 100_000), scale).make(np.random.default_rng(0)) / scale
+    assert scipy.stats.kstest(noise.ravel(), "norm").pvalue > 0.01
+    assert 350 < np.sum(noise > 3) < 460
+    assert np.abs(np.corrcoef(noise) - np.eye(3)).max() < 0.02
+
+
+def test_symmetric_noise_has_a_draw_of_its_own_for_each_entry_of_a_triangle():
+    noise = Draw((4000, 5, 5), 1e6, symmetric=True).make(np.random.default_rng(0)) / 1e6
+    np.testing.assert_array_equal(noise, noise.transpose(0, 2, 1))
+    rows, columns = np.triu_indices(5)
+    expected = np.diag(np.where(rows == columns, 1, 0.5))
+    np.testing.assert_allclose(np.cov(noise[:, rows, columns].T), expected, atol=0.07)

@@ -1,0 +1,173 @@
+"""The compiled kernels: each instruction set, their cache, and life without them."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import refimpl
+import refimpl_cpu
+from refimpl import Budget, PrivateClassifier
+from refimpl.cli import main
+from refimpl.dispatch import load_backend
+from refimpl_cpu.compiler import FEATURES, INSTRUCTIONS
+
+ROOT = Path(__file__).parents[3]
+_AVX2 = "+avx,+avx2,+fma,+bmi,+bmi2,+sse4.2"
+TARGETS = {
+    "AVX-VNNI": ("haswell", f"{_AVX2},+avxvnni"),
+    "AVX2": ("haswell", _AVX2),
+    "portable": ("generic", ""),
+}
+FIT = """
+import hashlib, numpy as np, refimpl
+x = np.random.default_rng(0).normal(size=(1500, 70)).astype(np.float32)
+model = refimpl.PrivateClassifier(classes=range(9), random_state=0).fit(x, x[:, :9].argmax(axis=1))
+print(model.privacy_report_.backend, hashlib.sha256(model.coef_).hexdigest(), sep="\\n")
+print(model.score(x, x[:, :9].argmax(axis=1)))
+"""
+
+
+def python(*arguments, **variables):
+    options = {"env": os.environ | variables, "cwd": ROOT, "capture_output": True, "text": True}
+    done = subprocess.run([sys.executable, *arguments], **options)
+    assert not done.returncode, done.stdout + done.stderr
+    return done
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_every_instruction_set_keeps_the_bounds_and_gives_the_same_bits(name):
+    cpu, features = TARGETS[name]
+    if name == INSTRUCTIONS or not set(filter(None, features.split(","))) <= FEATURES:
+        pytest.skip("this CPU runs it already, or cannot")
+    target = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "REFIMPL_TEST_ON": "numpy cpu"}
+    files = [
+        f"property_tests/test_{part}.py" for part in ("sensitivity", "exact_sums", "algorithms")
+    ]
+    python("-m", "pytest", "-qx", "-p", "no:cacheprovider", *files, **target)
+    backend, *model = python("-c", FIT, **target).stdout.splitlines()
+    assert (backend, model) == (f"cpu ({name})", python("-c", FIT).stdout.splitlines()[1:])
+
+
+def test_a_read_only_install_compiles_once_into_the_users_cache(tmp_path):
+    """A file stands in the way of `__pycache__`, since permissions do not stop root."""
+    package = tmp_path / "site" / "refimpl_cpu"
+    shutil.copytree(Path(refimpl_cpu.__file__).parent, package, ignore=lambda *_: ["__pycache__"])
+    (package / "__pycache__").touch()
+    places = {"PYTHONPATH": str(package.parent), "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    places |= {"HOME": str(tmp_path), "NUMBA_CACHE_DIR": "", "NUMBA_DEBUG_CACHE": "1"}
+    first, second = (python("-c", FIT, **places).stdout for _ in range(2))
+    assert f"data saved to '{tmp_path}" in first
+    assert "data loaded" in second
+    assert "saved" not in second
+
+
+def test_with_no_folder_to_write_to_a_kernel_is_compiled_in_memory(monkeypatch):
+    from refimpl_cpu.compiler import loop, writes
+
+    def fill(values):
+        values[0] = 7
+
+    monkeypatch.setattr("numba.core.caching._CacheLocator.ensure_cache_path", refuse)
+    loop(writes("int32", 1))(fill)(values := np.zeros(1, np.int32))
+    assert values == 7
+
+
+def refuse(*_):
+    raise PermissionError
+
+
+def test_without_numba_the_reference_runs_and_says_so():
+    done = python("-c", "import sys; sys.modules['numba'] = None" + FIT)
+    backend, _, score = done.stdout.splitlines()
+    assert done.stderr.count("numba cannot be imported") == 1
+    assert backend == "reference (numpy)"
+    assert float(score) == pytest.approx(float(python("-c", FIT).stdout.split()[-1]), abs=0.01)
+
+
+def test_only_a_fit_loads_numba():
+    python(
+        "-c", "import sys, refimpl; refimpl.clip_rows([[3.0]]); assert 'numba' not in sys.modules"
+    )
+
+
+@pytest.mark.parametrize("name", ["numpy", "torch", "jax.numpy"])
+def test_any_array_on_the_cpu_is_read_where_it_lies(name, blobs, monkeypatch):
+    (values, y), kernels, seen = blobs(3000), load_backend("numpy").kernels, []
+    x, round_rows = pytest.importorskip(name).asarray(values), kernels["round_rows"]
+    model = PrivateClassifier(classes=range(3), random_state=0)
+    expected = model.fit(values, y).coef_
+    monkeypatch.setitem(
+        kernels, "round_rows", lambda x, *rest: seen.append(x) or round_rows(x, *rest)
+    )
+    model.fit(x, y)
+    assert seen
+    assert all(np.shares_memory(block, np.asarray(x)) for block in seen)
+    assert type(model.coef_) is type(x)
+    np.testing.assert_array_equal(model.coef_, expected)
+    assert model.privacy_report_.backend == f"cpu ({INSTRUCTIONS})"
+
+
+@pytest.fixture(scope="module")
+def words():
+    rng, y = np.random.default_rng(0), np.arange(6000) % 3
+    columns = np.column_stack([rng.zipf(1.2, (len(y), 7)) % 30_000, 20_000 + y]).ravel()
+    entries = np.ones(len(columns), np.float32), (np.repeat(np.arange(len(y)), 8), columns)
+    return scipy.sparse.coo_array(entries, (len(y), 30_000)), y
+
+
+def fit(*data, **options):
+    return PrivateClassifier(8, classes=range(3), random_state=0).fit(*data, **options)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_wide_sparse_rows_are_never_made_dense(words, grouped):
+    (x, y), groups = words, np.arange(6000) // 4 if grouped else None
+    fit(x.tocsr()[:9], y[:9], groups[:9] if grouped else None)
+    tracemalloc.start()
+    model = fit(x, y, groups)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.shape[0] * x.shape[1] / 4
+    assert model.score(x.tocsr()[:500], y[:500]) > 0.95
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_sparse_rows_give_one_model_however_they_come(words, tmp_path, monkeypatch, grouped):
+    x, y = words[0].tocsr(), words[1]
+    columns = (x, y, np.arange(6000) % 900)[: 2 + grouped]
+    expected = fit(*columns).coef_
+    parts = np.array_split(np.random.default_rng(0).permutation(len(y)), 7)
+    batches = [tuple(column[part] for column in columns) for part in parts]
+    monkeypatch.setattr("refimpl.training.memory._SMALL_STREAM", 0)
+    np.testing.assert_array_equal(fit(words[0], *columns[1:]).coef_, expected)
+    np.testing.assert_array_equal(fit(batches).coef_, expected)
+    np.testing.assert_array_equal(fit(iter(batches), scratch=tmp_path).coef_, expected)
+
+
+def test_the_command_line_keeps_a_sparse_file_sparse(words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scipy.sparse.save_npz("x.npz", words[0].tocsr())
+    np.save("y.npy", words[1])
+    flags = "train x.npz --labels y.npy --classes 0 1 2 --epsilon 8 --seed 0 -o m.safetensors"
+    assert main(flags.split()) == 0
+    np.testing.assert_array_equal(refimpl.load("m.safetensors").coef_, fit(*words).coef_)
+
+
+def test_bad_sparse_rows_are_refused_by_name_and_cost_nothing(words):
+    x, y, budget = words[0].tocsr()[:40], words[1][:40], Budget(8, 1e-5)
+    model = PrivateClassifier(8, classes=range(3), budget=budget)
+    with pytest.raises(ValueError, match="differs from the first in its storage"):
+        model.fit([(x[:20], y[:20]), (x[20:].toarray(), y[20:])])
+    x.data[x.indptr[31]] = np.nan
+    with pytest.raises(
+        ValueError, match=f"row 31 of X has a NaN in column {x.indices[x.indptr[31]]}"
+    ):
+        model.fit([(x[:20], y[:20]), (x[20:], y[20:])])
+    assert budget.spent == 0
