@@ -12,6 +12,7 @@ SECTIONS = {
     "fit": "speed.whole_fit",
     "release": "release.whole_fit",
     "release-large": "release.large_fit",
+    "sparse": "release.sparse_fit",
     "step": "speed.gradient_step",
     "newton": "speed.newton_step",
     "clip": "loops.clipping",
@@ -73,7 +74,7 @@ if set(args.only) - {"device", "published", "published-sound"}:
     else:
         print(f"Fashion-MNIST is not run: no folder {args.fashion_mnist}")
 
-packages = ("numpy", "torch", "jax", "opacus", "optax", "diffprivlib", "scikit-learn")
+packages = ("numpy", "numba", "torch", "jax", "opacus", "optax", "diffprivlib", "scikit-learn")
 print(", ".join(f"{name} {d.version}" for name in packages for d in distributions(name=name)))
 setup = datasets.Setup(data, args.seeds, args.plots, args.banking77, args.hwu64, args.device)
 for section in args.only:

@@ -65,7 +65,7 @@ def against_epsilon(setup: Setup) -> None:
 
 def ours(data: Dataset, epsilon: float, seed: int, **settings: object) -> peers.Predictor:
     model = PrivateClassifier(
-        epsilon, DELTA, classes=range(data.classes), random_state=seed, backend="torch", **settings
+        epsilon, DELTA, classes=range(data.classes), random_state=seed, **settings
     )
     return model.fit(data.x, data.y).predict
 

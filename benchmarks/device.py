@@ -11,21 +11,27 @@ from typing import Any
 
 import numpy as np
 from array_api_compat import array_namespace
-from refimpl.data.exact import BYTE, accumulate, integer_product, operand
-from refimpl.data.rounding import Rounded, round_rows, round_weights
-from refimpl.training.centring import clipped_offset_sum
-from refimpl.training.gradient import clipped_gradient_sum
-from refimpl.training.methods import auto
-from refimpl.training.spectrum import integer_gram, rounded_gram
 
 from benchmarks.datasets import DELTA, IMAGENET, Setup, synthetic
 from benchmarks.measure import heading, milliseconds, race, ratio, row, seconds
-from benchmarks.steps import centred_rows, gradient_step
+from benchmarks.steps import Steps
 from refimpl import PrivateClassifier
 from refimpl.accounting import calibrate_mu
+from refimpl.algorithms import private_descent as auto
+from refimpl.algorithms.gradients import residuals_at
+from refimpl.algorithms.rounding import described, round_rows, round_weights, weighted_rows
 from refimpl.dispatch import Array, Backend, constant, hand_over, load_backend, to_host
+from refimpl.mechanisms.exact_sum import (
+    BYTE,
+    gram_matrix,
+    integer_gram,
+    integer_product,
+    outer_products,
+    pair_products,
+    people_sum,
+)
 
-_CPU_SHAPE = 16_384, 512, 200
+_CPU_SHAPE = 8192, 256, 64
 _CHUNK_ROWS = 2**15
 
 
@@ -46,7 +52,13 @@ def run(setup: Setup) -> None:
             backend = load_backend(name)
             with backend.default_device(place):
                 like = hand_over(np.zeros(1, np.float32), backend)
-            row([name, *work(backend, like, shape)])
+            # On a CPU too, so that the accelerators' code is what runs.
+            sharing = backend.shares_cpu_kernels
+            vars(backend)["shares_cpu_kernels"] = lambda x: False
+            try:
+                row([name, *work(backend, like, shape)])
+            finally:
+                vars(backend)["shares_cpu_kernels"] = sharing
 
     heading(
         f"Integer sums on {setup.device}",
@@ -75,40 +87,40 @@ def check_sums(backend: Backend, like: Array, shape: tuple[int, int, int]) -> li
         return constant(a, like, getattr(backend.xp, a.dtype.name))
 
     x, y = synthetic(4096, width, classes, seed=0)
-    centre, ones = np.zeros(width, np.float32), np.ones(len(x), np.float32)
-    rows = round_rows(x, y.astype(np.int32), ones, centre, 0.1, None)
+    y, centre, present = y.astype(np.int32), np.zeros(width, np.float32), np.ones(len(x), bool)
+    rows = described(*round_rows(x, centre, 0.1, None), y, present)
     w, scale = round_weights(rng.standard_normal((classes, width + 1), np.float32), 1.0)
+    gradient = outer_products(residuals_at, w.shape)
     extreme = rng.integers(BYTE - 1, BYTE + 1, (33, len(x)), np.int8)  # sums pass 2²⁴
     residuals = rng.integers(-BYTE, BYTE + 1, (classes, len(x)), np.int8)
     cases = [
         (integer_product, rows.q, w.T),
         (integer_product, residuals, rows.q),
         (integer_product, extreme, -extreme.T),
-        (integer_gram, rows.q),
+        (integer_gram, rows.q, present),
     ]
     with backend.full_precision():
         for function, *arrays in cases:
             if not np.array_equal(to_host(function(*map(place, arrays))), function(*arrays)):
                 raise SystemExit(f"{backend.name}: {function.__name__} is not exact on this device")
-        given = Rounded(*map(place, rows)), place(w), place(np.asarray(scale))
-        found = to_host(clipped_gradient_sum(*given, auto.MAX_NORM))
+        model = place(w), place(np.asarray(scale)), auto.MAX_NORM, None
 
         def sums(shift: int) -> list[Array]:
-            block = [place(np.roll(a, shift, axis=0)) for a in (x, y.astype(np.int32), ones)]
-            rounded = round_rows(*block, place(centre), 0.1, None)
+            moved, labels = (place(np.roll(a, shift, axis=0)) for a in (x, y))
+            own = described(*round_rows(moved, place(centre), 0.1, None), labels, place(present))
+            run = slice(0, len(x)), pair_products(own.q, seats=2)
             terms = (
-                (clipped_offset_sum, (width,), *block, place(centre), 1.0),
-                (rounded_gram, (width + 1, width + 1), *block, place(centre), 0.1),
-                (clipped_gradient_sum, w.shape, rounded, *given[1:], auto.MAX_NORM),
+                gradient.of(own, *model),
+                outer_products(auto.clipped_lengths, (width,)).of(own, 1.0),
+                gram_matrix(weighted_rows, width + 1).of(own),
+                people_sum(gradient.propose(own, *model), own, [run]),
             )
-            return [
-                to_host(accumulate(place(np.zeros(size, np.int64)), 1, statistic, *args))
-                for statistic, size, *args in terms
-            ]
+            return [*map(to_host, terms)]
 
-        if not all(map(np.array_equal, sums(0), sums(1))):
+        found, *_ = unmoved = sums(0)
+        if not all(map(np.array_equal, unmoved, sums(2))):
             raise SystemExit(f"{backend.name}: a row's term depends on its place on this device")
-    expected = clipped_gradient_sum(rows, w, scale, auto.MAX_NORM)
+    expected = gradient.of(rows, w, scale, auto.MAX_NORM, None)
     # A device's exponential differs in its last bit, and may round a residual the other way.
     error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
     if error > 0.01:
@@ -127,9 +139,7 @@ def fit_times(
     first = seconds(lambda: fit(1))
     fits = race({"1": lambda: fit(1), "8": lambda: fit(8)}, rounds=2)
     with backend.full_precision():
-        rows, blocks = centred_rows(x, y, shape[2], backend)
-        with gradient_step(rows, blocks) as entrants:
-            times = race(entrants, rounds=9)
+        times = race(Steps(x, y, shape[2]).gradient(), rounds=9)
     return [f"{np.median(t):.2f}" for t in (first, *fits.values())] + _step_figures(times, peer)
 
 
@@ -182,8 +192,9 @@ def _step_figures(times: dict[str, Any], peer: dict[str, Any]) -> list[str]:
 
 def _product_type(backend: Backend, like: Array) -> str:
     if backend.name == "jax":
-        return "int8" if backend.on_accelerator(like) else "float32"
-    return str(operand(like).dtype).removeprefix("torch.")
+        return "int8"
+    has_int8 = importlib.import_module("refimpl_torch.integers").has_int8_products
+    return "int8" if has_int8(like.device) else "float32"
 
 
 def _device_name(like: Array) -> str:

@@ -11,16 +11,14 @@ from unittest.mock import patch
 from benchmarks.datasets import Dataset, Setup
 from benchmarks.measure import heading, row
 from refimpl import PrivateClassifier
-from refimpl.dispatch import BACKEND_NAMES, hand_over, load_backend
 
 _METHODS = ("auto", "adam", "feature_covariance")
 
 
 def run(setup: Setup) -> None:
-    heading("Peak memory, input included, over the input", ["data", "backend", *_METHODS])
+    heading("Peak memory, input included, over the input", ["data", *_METHODS])
     for data in setup.datasets:
-        for name in BACKEND_NAMES:
-            row([data.name, name, *(f"{peak:.2f}×" for peak in in_new_process(_peaks, data, name))])
+        row([data.name, *(f"{peak:.2f}×" for peak in in_new_process(_peaks, data))])
 
 
 def in_new_process(function: Callable[..., list[float]], *arguments: object) -> list[float]:
@@ -38,10 +36,9 @@ def extra_bytes(work: Callable[[], object]) -> int:
     return _bytes("VmHWM") - before
 
 
-def _peaks(data: Dataset, name: str) -> list[float]:
-    x = hand_over(data.x, load_backend(name))
+def _peaks(data: Dataset) -> list[float]:
     models = (PrivateClassifier(classes=range(data.classes), method=m) for m in _METHODS)
-    return [1 + extra_bytes(partial(model.fit, x, data.y)) / data.x.nbytes for model in models]
+    return [1 + extra_bytes(partial(model.fit, data.x, data.y)) / data.x.nbytes for model in models]
 
 
 def _bytes(field: str) -> int:

@@ -82,10 +82,8 @@ def several_labels(setup: Setup) -> None:
     heading("Several labels a row: micro / macro F1, %", ["ε", "one fit", "OneVsRestClassifier"])
     for epsilon in (1, 3):
         each = gaussian_epsilon(calibrate_mu(epsilon, DELTA) / data.classes**0.5, DELTA)
-        ours = PrivateClassifier(epsilon, DELTA, classes=range(data.classes), backend="torch")
-        theirs = OneVsRestClassifier(
-            PrivateClassifier(each, DELTA, classes=[0, 1], backend="torch")
-        )
+        ours = PrivateClassifier(epsilon, DELTA, classes=range(data.classes))
+        theirs = OneVsRestClassifier(PrivateClassifier(each, DELTA, classes=[0, 1]))
         cells = []
         for model in (ours, theirs):
             found = model.fit(x, y).predict(x_test)
@@ -97,13 +95,12 @@ def several_labels(setup: Setup) -> None:
 def time(setup: Setup) -> None:
     data, sizes = setup.datasets[0], (3, 10, 40, 1000)
     order = np.random.default_rng(0).permutation(len(data.x))
-    heading("A grouped fit's time over an ungrouped one's", ["backend", "ungrouped, ms", *sizes])
-    for backend in ("numpy", "torch", "jax"):
-        model = PrivateClassifier(3, DELTA, classes=range(data.classes), backend=backend)
-        groups = {"none": None} | {str(rows): order // rows for rows in sizes}
-        fits = {name: partial(model.fit, data.x, data.y, ids) for name, ids in groups.items()}
-        plain, *grouped = race(fits, 5).values()
-        row([backend, milliseconds(plain), *(ratio(times, plain) for times in grouped)])
+    heading("A grouped fit's time over an ungrouped one's", ["ungrouped, ms", *sizes])
+    model = PrivateClassifier(3, DELTA, classes=range(data.classes))
+    groups = {"none": None} | {str(rows): order // rows for rows in sizes}
+    fits = {name: partial(model.fit, data.x, data.y, ids) for name, ids in groups.items()}
+    plain, *grouped = race(fits, 25).values()
+    row([milliseconds(plain), *(ratio(times, plain) for times in grouped)])
 
 
 def names_in(folder: Path) -> np.ndarray:
@@ -124,7 +121,6 @@ def mean_score(
             classes=range(data.classes),
             class_weight=case.class_weight,
             random_state=seed,
-            backend="torch",
         )
         public = None if names is None else (names, np.arange(data.classes))
         with warnings.catch_warnings():

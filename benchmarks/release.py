@@ -17,7 +17,7 @@ from benchmarks.datasets import Setup, synthetic
 from benchmarks.measure import heading, milliseconds, ratio, row
 from refimpl.dispatch import BACKEND_NAMES
 
-RELEASE = "9a92d77"
+FIRST_RELEASE, RELEASE = "9a92d77", "6839f0a"
 ROOT = Path(__file__).parents[1]
 
 # It times one fit for each line that it reads.
@@ -34,14 +34,32 @@ for backend in map(str.strip, sys.stdin):
     print(time.perf_counter() - start, flush=True)
 """
 
+_SPARSE = """
+import csv, sys, time
+import numpy as np
+from sklearn.feature_extraction.text import HashingVectorizer
+from refimpl import PrivateClassifier
+def read(name):
+    with open(f"{sys.argv[1]}/{name}.csv", newline="", encoding="utf-8") as file:
+        texts, labels = zip(*((row["text"], row["category"]) for row in csv.DictReader(file)))
+    return HashingVectorizer(n_features=int(sys.argv[2]), dtype=np.float32).transform(texts), labels
+(x, y), test, figures = read("train"), read("test"), []
+for seed in range(int(sys.argv[3])):
+    start = time.perf_counter()
+    model = PrivateClassifier(classes=set(y), random_state=seed).fit(x, y)
+    figures.append((time.perf_counter() - start, 100 * model.score(*test)))
+times, scores = zip(*figures)
+print(f"{np.median(times):.2f} {np.mean(scores):.1f}")
+"""
+
 
 @contextmanager
-def versions() -> Iterator[dict[str, Path]]:
+def versions(release: str = RELEASE) -> Iterator[dict[str, Path]]:
     """The folders of the release's source and of today's."""
-    archive = subprocess.check_output(["git", "archive", RELEASE, "refimpl", "backends"], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", release, "refimpl", "backends"], cwd=ROOT)
     with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as tar:
         tar.extractall(folder, filter="data")
-        yield {RELEASE: Path(folder), "now": ROOT}
+        yield {release: Path(folder), "now": ROOT}
 
 
 def running(source: Path) -> dict[str, object]:
@@ -84,3 +102,27 @@ def ask(worker: subprocess.Popen[str], line: str) -> float:
     time.sleep(0.2)  # the other's threads spin for a while after its turn
     print(line, file=worker.stdin, flush=True)
     return float(worker.stdout.readline())
+
+
+def sparse_fit(setup: Setup) -> None:
+    """banking77's texts as hashed words. The release makes each block of them dense."""
+    heading("A default fit on sparse rows at ε = 1", ["width", f"{RELEASE}, s", "%", "now, s", "%"])
+    with versions() as sources:
+        for width in (2**12, 2**14, 2**18):
+            cells = []
+            for name, source in sources.items():
+                command = [
+                    sys.executable,
+                    "-c",
+                    _SPARSE,
+                    str(setup.texts.resolve()),
+                    str(width),
+                    str(setup.seeds),
+                ]
+                too_slow = name == RELEASE and width > 2**14
+                cells += (
+                    ["", ""]
+                    if too_slow
+                    else subprocess.check_output(command, **running(source)).split()
+                )
+            row([f"{width:,}", *cells])

@@ -1,4 +1,4 @@
-"""What int8 costs in accuracy: beside the latest release, which sums in floats."""
+"""What int8 costs in accuracy: beside the first release, which sums in floats."""
 
 import subprocess
 import sys
@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.datasets import Dataset, Setup, embeddings
 from benchmarks.measure import heading, row
-from benchmarks.release import RELEASE, running, versions
+from benchmarks.release import FIRST_RELEASE, running, versions
 
 EPSILONS = (1, 3, 8)
 
@@ -19,7 +19,7 @@ import numpy as np
 from refimpl import PrivateClassifier
 x, y, x_test, y_test = np.load(sys.argv[1]).values()
 for epsilon in {EPSILONS}:
-    model = PrivateClassifier(epsilon, classes=range(y.max() + 1), backend="torch")
+    model = PrivateClassifier(epsilon, classes=range(y.max() + 1))
     fits = (model.set_params(random_state=seed).fit(x, y) for seed in range(int(sys.argv[2])))
     print(100 * np.mean([fit.score(x_test, y_test) for fit in fits]))
 """
@@ -27,11 +27,11 @@ for epsilon in {EPSILONS}:
 
 def run(setup: Setup) -> None:
     heading(
-        f"Accuracy in %, {RELEASE} → now (mean of {setup.seeds} seeds)",
+        f"Accuracy in %, {FIRST_RELEASE} → now (mean of {setup.seeds} seeds)",
         ["data", *(f"ε = {epsilon}" for epsilon in EPSILONS)],
     )
     hwu64 = [embeddings("HWU64", setup.hwu64)] if setup.hwu64.is_dir() else []
-    with versions() as sources, tempfile.NamedTemporaryFile(suffix=".npz") as file:
+    with versions(FIRST_RELEASE) as sources, tempfile.NamedTemporaryFile(suffix=".npz") as file:
         for data in (*setup.datasets, *hwu64, *hard_to_round()):
             np.savez(file.name, data.x, data.y, data.x_test, data.y_test)
             command = [sys.executable, "-c", _WORKER, file.name, str(setup.seeds)]

@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 from benchmarks.datasets import Setup, synthetic
 from benchmarks.measure import heading, row
 from benchmarks.release import RELEASE, running, versions
-from refimpl.dispatch import BACKEND_NAMES
 
 WIDTH, CLASSES, SHARD_ROWS = 384, 100, 100_000
 
@@ -38,13 +37,20 @@ def million_rows(setup: Setup) -> None:
             vectors = pa.FixedSizeListArray.from_arrays(x.ravel(), WIDTH)
             table = pa.table({"embedding": vectors.cast(pa.list_(pa.float32())), "label": y})
             pq.write_table(table, shards / f"{i}.parquet")
-        for flags in (*(f"--backend {backend}" for backend in BACKEND_NAMES), "--no-scratch"):
+        for flags in ("", "--no-scratch"):
             runs = [("now", shards / "0.parquet"), (RELEASE, shards), ("now", shards)]
             small, then, large = (
                 _train(sources[v], Path(name, "model"), flags, d) for v, d in runs
             )
             sizes = (text for run in (small, large) for text in (f"{run[0]:.1f}", f"{run[1]:.0f}"))
-            row([f"`{flags}`", *sizes, f"{then[0]:.1f}", f"{then[0] / large[0]:.2f}×"])
+            row(
+                [
+                    f"`{flags}`" if flags else "none",
+                    *sizes,
+                    f"{then[0]:.1f}",
+                    f"{then[0] / large[0]:.2f}×",
+                ]
+            )
 
 
 def _train(source: Path, model: Path, flags: str, data: Path) -> tuple[float, float]:

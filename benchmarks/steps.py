@@ -1,68 +1,73 @@
 """The inside of a fit, set up so that one step can be timed."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
 
 import numpy as np
-from refimpl.data.blocks import Blocks
-from refimpl.data.exact import integer_product, operand
-from refimpl.data.rounding import round_weights
-from refimpl.data.rows import Rows
-from refimpl.data.sources import InMemory
-from refimpl.data.stats import dataset_stats
-from refimpl.training.accountant import Accountant
-from refimpl.training.centring import centre_rows
-from refimpl.training.gradient import noisy_gradients
-from refimpl.training.methods import auto
 
 from benchmarks.datasets import DELTA
 from refimpl import NoiseKey
 from refimpl.accounting import calibrate_mu
-from refimpl.dispatch import Array, Backend, ProcessGroup
+from refimpl.accounting.charges import Payment
+from refimpl.algorithms import newton_sanitizer as newton
+from refimpl.algorithms import private_descent as auto
+from refimpl.algorithms.gradients import noisy_gradients
+from refimpl.algorithms.rounding import Frame, round_weights
+from refimpl.dispatch import Array, ProcessGroup, backend_of, constant
+from refimpl.mechanisms.exact_sum import integer_product
+from refimpl.mechanisms.releases import Accountant
 from refimpl.training.noise_source import NoiseSource
+from refimpl_common.blocks import Blocks
+from refimpl_common.rows import BlockRows
+from refimpl_common.sources import InMemory
+from refimpl_common.stats import dataset_stats
+from refimpl_common.threads import Threads
 
 _MOST_STEPS = 200
 
 
-def new_accountant(like: Array) -> Accountant:
-    return Accountant(calibrate_mu(1.0, DELTA), NoiseSource(NoiseKey(), ProcessGroup(), None, like))
+class Steps:
+    """Centred rows and random weights. Use it inside the backend's `full_precision`."""
 
+    def __init__(self, x: Array, y: Array, classes: int) -> None:
+        self.threads, source = Threads(), InMemory(x, y, None)
+        stats = dataset_stats([source], np.arange(classes), ProcessGroup(), lambda stats: None)
+        self.blocks = Blocks(source, len(y), stats, backend_of(x), self.threads)
+        self.blocks.room = math.inf
+        self.rows, self.count = BlockRows([self.blocks], ProcessGroup()), len(y)
+        like = self.rows.like
+        centre, spread, _ = auto.release_centre(self.rows, self.accountant(), self.count)
+        self.total = self.rows.rounded(Frame(constant(centre, like), auto.INTERCEPT * spread))
+        self.w = constant(np.random.default_rng(0).normal(size=(classes, self.rows.width)), like)
 
-def centred_rows(x: Array, y: Array, classes: int, backend: Backend) -> tuple[Rows, Blocks]:
-    with backend.full_precision():
-        source = InMemory(x, y, None)
-        stats = dataset_stats([source], np.arange(classes), ProcessGroup(), lambda width: None)
-        blocks = Blocks(source, len(y), stats, backend, None)
-        blocks.room = math.inf
-        rows = Rows([blocks], classes)
-        centre_rows(rows, new_accountant(blocks.like))
-    return rows, blocks
+    def accountant(self) -> Accountant:
+        alone = self.threads, ProcessGroup(), None, self.rows.like, Payment()
+        return Accountant(calibrate_mu(1.0, DELTA), NoiseSource(NoiseKey(), *alone))
 
+    def gradient(self) -> dict[str, Callable[[], object]]:
+        """A whole step of "auto", noise included, and its two exact products alone."""
+        shares, w = [1 / _MOST_STEPS] * _MOST_STEPS, self.w
+        noisy = noisy_gradients(
+            self.rows, self.total, self.accountant(), auto.MAX_NORM, shares, None
+        )
+        noisy(w)  # which rounds the rows
+        bytes_, rate = round_weights(w, 1.0)[0], constant(0.1, w)
+        stored = [
+            (rows.q, constant(np.ones((len(w), len(rows.q))), w, bytes_.dtype))
+            for rows in self.blocks.rounded(again=True)
+        ]
 
-def random_weights(rows: Rows) -> Array:
-    return rows.constant(np.random.default_rng(0).normal(size=(rows.num_classes, rows.width)))
+        def products(q: Array, r: Array) -> tuple[Array, Array]:
+            return integer_product(bytes_, q.mT), integer_product(r, q)
 
+        return {
+            "step": lambda: auto.momentum_step(w, w, noisy(w), rate),
+            "bare": lambda: [pair[1] for pair in self.blocks.map(products, stored)],
+        }
 
-@contextmanager
-def gradient_step(rows: Rows, blocks: Blocks) -> Iterator[dict[str, Callable[[], object]]]:
-    """A whole step of "auto", noise included, and its two exact products alone."""
-    w = random_weights(rows)
-    noise_source = NoiseSource(NoiseKey(), ProcessGroup(), None, blocks.like)
-    shares = [1 / _MOST_STEPS] * _MOST_STEPS
-    noisy_gradient = noisy_gradients(rows, Accountant(1.0, noise_source), auto.MAX_NORM, shares)
-    bytes_, _ = round_weights(w, 1.0)
-    stored = [block.q for _, block in blocks.rounded(keep=True)]
-    residuals = {n: operand(rows.constant(np.ones((len(w), n)))) for n in set(map(len, stored))}
-
-    def products(w: Array, q: Array, r: Array) -> tuple[Array, Array]:
-        q = operand(q)
-        return integer_product(q, w.mT), integer_product(r, q)
-
-    def bare() -> object:
-        for q in stored:
-            result = products(bytes_, q, residuals[len(q)])
-        return result
-
-    with closing(noise_source.draws):
-        yield {"step": lambda: auto.momentum_step(w, w, noisy_gradient(w), 0.1), "bare": bare}
+    def newton(self) -> Array:
+        """One step that spends the whole budget."""
+        accountant, spread = self.accountant(), newton.spread_of(self.rows.classes)
+        orders = accountant.pay("H", spread / 4, 0.1), accountant.pay("g", spread, 0.9)
+        ridge = newton.safe_ridge(accountant.scale(spread / 4, 0.1), self.rows.width, self.count)
+        return self.w - newton.direction(self.rows, self.total, accountant, self.w, orders, ridge)

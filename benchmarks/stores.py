@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.datasets import Setup, embeddings, synthetic
 from benchmarks.measure import heading, milliseconds, ratio, row
-from benchmarks.release import RELEASE, ask, running, versions
+from benchmarks.release import FIRST_RELEASE, ask, running, versions
 
 # It times one task for each line that it reads. Each version reads the file that it wrote.
 _WORKER = """
@@ -35,7 +35,7 @@ for task, row in map(str.split, sys.stdin):
         model.save(file)
     print(took, flush=True)
 """
-_COLUMNS = ["data", "loss", "backend", "task", f"{RELEASE}, ms", "now, ms", "speed-up"]
+_COLUMNS = ["data", "loss", "backend", "task", f"{FIRST_RELEASE}, ms", "now, ms", "speed-up"]
 _TASKS = {"fit": "fit", "disk": "load, forget and save", "memory": "forget in memory"}
 
 
@@ -80,7 +80,7 @@ def compare(
     """One fit, and then the `rounds` of each task, in which both versions forget the same row."""
     rows = iter(np.random.default_rng(0).permutation(len(x)).tolist())
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with versions() as sources, tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+    with versions(FIRST_RELEASE) as sources, tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         np.savez(data := Path(folder, "data.npz"), x=x, y=y)
         workers = []
         for version, source in sources.items():
