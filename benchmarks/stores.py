@@ -80,7 +80,11 @@ def compare(
     """One fit, and then the `rounds` of each task, in which both versions forget the same row."""
     rows = iter(np.random.default_rng(0).permutation(len(x)).tolist())
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with versions(FIRST_RELEASE) as sources, tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+    with (
+        versions(FIRST_RELEASE) as sources,
+        tempfile.TemporaryDirectory() as folder,
+        ExitStack() as stack,
+    ):
         np.savez(data := Path(folder, "data.npz"), x=x, y=y)
         workers = []
         for version, source in sources.items():

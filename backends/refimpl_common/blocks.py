@@ -5,6 +5,7 @@ ragged edge differently, so on an accelerator every block has one public shape, 
 """
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -80,7 +81,7 @@ class Blocks:
             1 if self.sparse else stats.width, len(stats.classes), self.accelerated
         )
         if stats.grouped:
-            self.size = max(min(self.size, _MAX_GROUPED_ROWS), MANY_ROWS)
+            self.size = max(min(self.size, _MAX_GROUPED_ROWS), 0 if self._any_shape else MANY_ROWS)
         elif not (self.in_memory or self.accelerated or self.sparse):
             self.size = max(self.size // 2, LANES)  # each is a copy, and several are on their way
         self.map: Callable[..., Iterator[Any]] = itertools.starmap
@@ -90,7 +91,7 @@ class Blocks:
                 blocks = -(-count // (self.size * threads.count)) * threads.count
                 self.size = self.padded(-(-count // blocks))
                 if stats.grouped:  # with room for empty seats, and for a person at the end
-                    self.size = max(self.padded(self.size * 9 // 8 + FEW_ROWS), MANY_ROWS)
+                    self.size = self.padded(self.size * 9 // 8 + FEW_ROWS)
         self.room = 0.0
         """The bytes of the device that the rows may take."""
         self._order = training_order(stats.classes).astype(np.int32)
@@ -121,6 +122,11 @@ class Blocks:
         if self._kept is not None:
             return self._kept()
         return self._keeping(self.map(self._described, self._blocks()), again)
+
+    def read_again(self) -> None:
+        """A source that changes from pass to pass then raises before anything is released."""
+        if not self.in_memory and self.scratch is None:
+            deque(self._blocks() if self.accelerated else self._source.batches(), maxlen=0)
 
     def on_host(self) -> Iterator[tuple[Array, Array, Array, Array]]:
         """The q, lengths, labels and groups of each block, unfilled."""
@@ -178,7 +184,9 @@ class Blocks:
         return self._raw or made
 
     def empty(self) -> Batch:
-        x = np.zeros((0, self.stats.width), np.float64 if self.stats.is_float64 else np.float32)
+        x: Array = np.zeros(
+            (0, self.stats.width), np.float64 if self.stats.is_float64 else np.float32
+        )
         x = CompressedRows(scipy.sparse.csr_array(x)) if self.sparse else x
         labels = np.zeros((0, len(self.stats.classes)), np.int8)
         return Batch(x, labels if self.stats.multilabel else self.stats.classes[:0])
@@ -193,7 +201,8 @@ class Blocks:
     def _copies(self) -> Iterator[Batch]:
         """Whole blocks, from a source that may reuse its buffers."""
         parts: list[Batch] = []
-        x, used = None, 0
+        x: Array = None
+        used = 0
 
         def block() -> Batch:
             rows, *columns = zip(*parts, strict=True)

@@ -229,7 +229,7 @@ def _seating(sizes: Array, blocks: Blocks) -> tuple[Array, list[Span]]:
             continue
         for some in np.array_split(people, -(-len(people) // most)):
             first[some] = at + seats * np.arange(len(some))
-            length, start, runs = blocks.padded(seats * len(some)), at, []
+            length, start, runs = blocks.padded(seats * len(some)), at, list[Run]()
             # Runs share a block only where a block may have any shape.
             if spans and kind(spans[-1].runs[0].seats) == kind(seats):
                 if at + length - spans[-1].start <= blocks.size and blocks.padded(1) == LANES:

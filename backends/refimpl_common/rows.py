@@ -32,7 +32,13 @@ class BlockRows:
             own, bound = sum(self._stats.counts) * BOUND, BOUND
         else:
             own, bound = self._people.count(), PERSON
-        return ExactSum(lambda: np.asarray(own, np.int64), (), bound, np.zeros(0))
+
+        def take() -> Array:
+            for blocks in self._devices if sum(self._stats.counts) else ():
+                blocks.read_again()
+            return np.asarray(own, np.int64)
+
+        return ExactSum(take, (), bound, np.zeros(0))
 
     def rounded(self, frame: Frame) -> Total:
         return partial(self._total, frame)

@@ -28,6 +28,7 @@ from refimpl_cpu.vectors import (
 )
 
 _TINY, _SHORTEST = np.float32(2.0**-126), np.float32(1e-15)
+_WHITENED_ROWS = 512  # at a time, since each takes eight bytes an entry on its way
 
 
 def round_rows(
@@ -37,19 +38,17 @@ def round_rows(
     if x.dtype == np.float64:
         _narrow(x, x := np.empty(x.shape, np.float32))
     q, lengths = np.empty((rows, width), np.int8), np.empty(rows, np.float32)
-    seen = (
-        row_major(x),
-        row_major(centre[None]),
-        feature,
-        aligned(1, width + -width % LANES, np.float32),
-    )
+    x, row = row_major(x), aligned(1, width + -width % LANES, np.float32)
+    frame = row_major(centre[None]), feature, row
     if whitener is None:
-        _round_bytes(*seen, target_norm(width), BYTE, q, lengths)
+        _round_bytes(x, *frame, target_norm(width), BYTE, q, lengths)
         return q, lengths
-    wide = np.empty((rows, width), np.int16)
-    _round_halves(*seen, WIDE_NORM, WIDE_NORM, wide, lengths)
-    products = integer_product(wide, whitener.astype(np.int16))
-    _round_products(products, seen[-1], target_norm(width), q, lengths)
+    matrix = np.asfortranarray(whitener, np.int16)
+    for some in (slice(i, i + _WHITENED_ROWS) for i in range(0, rows, _WHITENED_ROWS)):
+        wide = np.empty(q[some].shape, np.int16)
+        _round_halves(x[some], *frame, WIDE_NORM, WIDE_NORM, wide, lengths[some])
+        products = integer_product(wide, matrix)
+        _round_products(products, row, target_norm(width), q[some], lengths[some])
     return q, lengths
 
 
@@ -71,14 +70,14 @@ def _measure(x: Array, i: int) -> tuple[float, float]:
 
 
 @numba.njit(inline="always")
-def _write(row: Array, norm: float, largest: float, q: Array, i: int) -> float:
+def _write(row: Array, norm: float, largest: float, q: Array, i: int) -> Array:
     """Scale the row to `norm`, or less if an entry would pass `largest`. Returns its length."""
     squares, peak = _measure(row, 0)
     length = max(np.sqrt(squares), _SHORTEST)
     scale = min(norm / length, largest / max(peak, _SHORTEST))
     for j in range(0, q.shape[1], LANES):
         store(q, i, j, to_integers(rint(load(row, 0, j) * scale)))
-    return length  # type: ignore[no-any-return]
+    return length
 
 
 def _round(

@@ -49,7 +49,7 @@ def fit(rows: Rows, accountant: Accountant, options: Options) -> Head:
 def descend(rows: Rows, accountant: Accountant, plan: Plan) -> Descent:
     steps, total = plan.options.steps or STEPS, rows.rounded(plan.frame)
     share = (plan.share - GRAM_SHARE) / steps
-    spectrum = release_spectrum(rows, total, accountant, plan.count, GRAM_SHARE)
+    spectrum = release_spectrum(rows, total, accountant, plan.people, GRAM_SHARE)
     rate = RATE * math.sqrt(rows.classes)
     # In the directions that G leaves to λ, the noise adds up to `LOGIT_NOISE`.
     ridge = rate * accountant.scale(MAX_NORM, share) * math.sqrt(steps) / LOGIT_NOISE

@@ -54,7 +54,7 @@ def solve(rows: Rows, accountant: Accountant, plan: Plan) -> Descent:
     g = accountant.release("Gram matrix", grams, 1.0, GRAM_SHARE)
 
     noises = accountant.scale(1.0, CLASS_GRAM_SHARE), ALPHA * accountant.scale(1.0, GRAM_SHARE)
-    ridge = safe_ridge(math.hypot(*noises), rows.width, plan.count)
+    ridge = safe_ridge(math.hypot(*noises), rows.width, plan.people)
     order = accountant.pay("class Gram matrices", 1.0, CLASS_GRAM_SHARE)
 
     def weights_of(some: range) -> Array:

@@ -50,6 +50,8 @@ from array_api_compat import array_namespace, device
 from refimpl.algorithms import private_descent
 from refimpl.algorithms.private_descent import Descent, Head, Options, Plan, zero_weights
 from refimpl.algorithms.rounding import (
+    GOLDEN,
+    PHASES,
     as_bytes,
     dithered,
     logits,
@@ -85,9 +87,9 @@ def fit(rows: Rows, accountant: Accountant, options: Options) -> Head:
 def descend(rows: Rows, accountant: Accountant, plan: Plan) -> Descent:
     steps, spread = plan.options.steps or STEPS, spread_of(rows.classes)
     shares = HESSIAN_SHARE / steps, (plan.share - HESSIAN_SHARE) / steps
-    ridge = safe_ridge(accountant.scale(spread / 4, shares[0]), rows.width, plan.count)
+    ridge = safe_ridge(accountant.scale(spread / 4, shares[0]), rows.width, plan.people)
     # Make up for the part of λ that dwarfs a class's own curvature.
-    rate = min(1 + ridge / (plan.count / rows.classes / 4), MAX_RATE)
+    rate = min(1 + ridge / (plan.people / rows.classes / 4), MAX_RATE)
     paid = [
         (
             accountant.pay("class Hessians", spread / 4, shares[0]),
@@ -107,8 +109,9 @@ def direction(
 ) -> Array:
     """(H + λI)⁻¹g for every class. `orders` are the payments for this step's H and g."""
     alpha, directions = negative_weight(rows.classes), []
+    bytes_, scale = round_weights(w, 1.0)
     for some in class_ranges(rows):
-        model = round_weights(w[some.start : some.stop, :], 1.0)
+        model = bytes_[some.start : some.stop, :], scale
         hessians = one_vs_rest(curved_rows, (rows.width,) * 2, some, rows.classes, alpha)
         gradients = one_vs_rest(errors, (rows.width,), some, rows.classes, alpha)
         parts = orders[0](total(hessians, *model)), orders[1](total(gradients, *model, some.start))
@@ -171,7 +174,9 @@ def _errors(rows: Rounded, w: Array, scale: Array, first: int) -> Array:
     xp, longest = array_namespace(w), longest_entries(rows)
     classes = xp.arange(w.shape[0], dtype=xp.int32, device=device(w))
     y = xp.astype(classes[:, None] == rows.labels - first, scale.dtype)
-    r = dithered((_probabilities(rows, w, scale) - y) * longest, rows.phases)
+    r = dithered(
+        (_probabilities(rows, w, scale) - y) * longest, rows.phases + first % PHASES * GOLDEN
+    )
     return as_bytes(xp.minimum(r, longest))
 
 

@@ -2,24 +2,24 @@
 
 It is refimpl's own. A fit is this list of releases, each a sum over people with Gaussian noise:
 
-| release                         | a person adds, at most                 | sensitivity | when |
-|---------------------------------|----------------------------------------|-------------|------|
-| count                           | 1                                      | 1           | always |
-| mean                            | their offset from the centre, clipped  | the radius  | 1 to 3 times |
-| spread                          | the length of that offset, capped      | the radius  | after each mean |
-| class counts                    | 1, shared among their labels           | 1           | class weights, or several labels |
-| labels a row                    | the root of their number, capped       | the cap     | several labels |
-| accuracy of the public examples | 1 if the start is right about them     | 1           | public examples, weak signal |
-| Gram matrix                     | x xᵀ, for x of norm 1                  | 1           | strong signal, dense rows |
-| gradient                        | their gradient, clipped to C           | C           | each step |
-| overconfidence                  | confidence − correctness, at m factors | √m          | one label a row |
+| release         | a person adds                          | sensitivity | when                    |
+|-----------------|----------------------------------------|-------------|-------------------------|
+| count           | 1                                      | 1           | always                  |
+| mean            | their offset from the centre, clipped  | the radius  | one to three times      |
+| spread          | the length of that offset, capped      | the radius  | after each mean         |
+| class counts    | 1, shared among their labels           | 1           | weights, several labels |
+| labels a row    | the root of their number, capped       | the cap     | several labels          |
+| accuracy        | 1 if the public start is right         | 1           | a start, weak signal    |
+| Gram matrix     | x xᵀ, for x of norm 1                  | 1           | strong signal, dense    |
+| gradient        | their gradient, clipped to C           | C           | each step               |
+| overconfidence  | confidence − correctness, at m factors | √m          | one label a row         |
 
 The classes, the width, μ and the `Options` are public. Every choice below depends on those and on
 earlier releases alone. Rows are rounded to int8 (`rounding.py`), so each sum is an exact integer.
 
 With a weak signal the steps are plain descent, with momentum. With a strong one they take the idea
 of DP-FC (`feature_covariance.py`), but whiten the rows before their gradients are clipped, so that
-the preconditioner does not stretch the noise. The other methods replace `descend` and keep the rest.
+the preconditioner does not stretch the noise. The other methods replace only `descend`.
 """
 
 import math
@@ -103,7 +103,7 @@ class Plan(NamedTuple):
     """What a method knows when its steps begin."""
 
     options: Options
-    count: float
+    people: float
     """The noisy number of people."""
     share: float
     """The share of μ² that it may spend."""
@@ -126,7 +126,7 @@ class Head(NamedTuple):
 
     coef: Array
     intercept: Array
-    count: float
+    people: float
     too_small: Array
     """For each class, whether it is known to be too small to learn."""
 
@@ -158,7 +158,7 @@ def fit(rows: Rows, accountant: Accountant, options: Options, method: Method | N
 
 def descend(rows: Rows, accountant: Accountant, plan: Plan) -> Descent:
     """A weak signal is limited by noise, and a strong one by slow descent."""
-    signal = signal_of(plan.count, rows.classes, rows.width, accountant.mu)
+    signal = signal_of(plan.people, rows.classes, rows.width, accountant.mu)
     strong, start = signal > STRONG_SIGNAL, plan.options.start
     whiten = whitens(signal, rows.sparse)
     steps, share = plan.options.steps or default_steps(signal), plan.share - GRAM_SHARE * whiten
@@ -166,7 +166,7 @@ def descend(rows: Rows, accountant: Accountant, plan: Plan) -> Descent:
     if start is not None and not strong:  # a strong signal needs no help
         w = np.pad(start, ((0, 0), (0, 1)))
         trust, share = (
-            release_trust(rows, descent.total, accountant, plan.count, w),
+            release_trust(rows, descent.total, accountant, plan.people, w),
             share - TRUST_SHARE,
         )
         descent = descent._replace(w=constant(w * trust, rows.like))
@@ -176,7 +176,7 @@ def descend(rows: Rows, accountant: Accountant, plan: Plan) -> Descent:
     logit_noise *= 1 - trust * (1 - min(1, signal * GROUP_GAIN**rows.grouped / FULL_STEPS) ** 0.6)
     rate = logit_noise / (accountant.scale(MAX_NORM, share / steps) * math.sqrt(steps))
     if whiten:
-        spectrum = release_spectrum(rows, descent.total, accountant, plan.count, GRAM_SHARE)
+        spectrum = release_spectrum(rows, descent.total, accountant, plan.people, GRAM_SHARE)
         descent, rate = whitened(rows, plan.frame, spectrum, rate)
 
     # Later steps correct the noise of earlier ones, so the later get a little more budget.

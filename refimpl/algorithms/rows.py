@@ -35,7 +35,7 @@ class Rows(Protocol):
 
 
 class WholeRows:
-    """The definition of `Rows`, for one array. `refimpl_common` adds blocks, streams and workers."""
+    """The definition of `Rows`, for one array. `refimpl_common` adds blocks and workers."""
 
     sparse = False
 

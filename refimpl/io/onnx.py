@@ -132,7 +132,8 @@ def _metadata(model: Classifier) -> dict[str, str]:
         "guarantee": _guarantee(model),
     }
     return {
-        "format_version": str(container.FORMAT_VERSION),
+        # The lowest that holds it, so that a model gives the same bytes in every later release.
+        "format_version": "3" if "backend" in sections["guarantee"] else "2",
         "kind": (RemovableClassifier if is_removable else PrivateClassifier).__name__,
         **{name: json.dumps(part, sort_keys=True) for name, part in sections.items()},
     }
@@ -142,7 +143,12 @@ def _guarantee(model: Classifier) -> dict[str, Any]:
     """Field by field, so that nothing which a report gains later leaves by accident."""
     if isinstance(model, PrivateClassifier):
         terms = {name: getattr(model.privacy_report_, name) for name in _PRIVATE_TERMS}
-        return {"type": "differential privacy", **terms, "backend": model.privacy_report_.backend}
+        backend = model.privacy_report_.backend
+        return {
+            "type": "differential privacy",
+            **terms,
+            **({"backend": backend} if backend else {}),
+        }
     report = model.removal_report_
     return {
         "type": "removal only",

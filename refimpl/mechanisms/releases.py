@@ -64,7 +64,7 @@ class Draw(NamedTuple):
 
 
 def _rounded_normals(stream: CipherContext, count: int, scale: float) -> Array:
-    """By Marsaglia's polar method, from 64 bits a coordinate, which reach 13 standard deviations."""
+    """Marsaglia's polar method. With 64 bits a coordinate it reaches 13 standard deviations."""
     normals, done = np.empty(count, np.int64), 0
     while done < count:
         pairs = min((count - done) * 2 // 3 + 8, _PAIRS)

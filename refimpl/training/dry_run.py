@@ -29,8 +29,7 @@ def dry_run(source: Source, blocks: Blocks, threads: Threads, method: str, white
     if not blocks.accelerated:  # whose kernels are the same for any shape
         stats.form = stats.form | {"width": 1}
     form = stats.width, len(stats.classes), stats.grouped, stats.multilabel, stats.is_float64
-    form += (stats.sparse,)
-    case = (type(blocks.like), device(blocks.like), *form, method, whiten)
+    case = (type(blocks.like), device(blocks.like), *form, stats.sparse, method, whiten)
     if case not in _passed:
         rows = BlockRows([Blocks(source, 0, stats, blocks.backend, threads)], ProcessGroup())
         METHODS[method](

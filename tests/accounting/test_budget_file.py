@@ -263,7 +263,7 @@ FAULTS = {
     "a folder": (lambda path: (path.unlink(), path.mkdir()), "not a budget"),
     "foreign": (foreign, "not a budget"),
     "cut short": (lambda path: os.truncate(path, 5000), "damaged"),
-    "later": (lambda path: execute(path, "PRAGMA user_version = 3"), "version 3.*upgrade"),
+    "later": (lambda path: execute(path, "PRAGMA user_version = 4"), "version 4.*upgrade"),
     "total edited": (lambda path: execute(path, "UPDATE budget SET used = '0'"), "damaged"),
     "table dropped": (lambda path: execute(path, "DROP TABLE budget"), "damaged"),
     "charge deleted": (lambda path: execute(path, "DELETE FROM charges"), "damaged|lost charges"),

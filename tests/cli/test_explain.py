@@ -1,7 +1,9 @@
 """`inspect --explain` says what is true of the file in hand, and nothing that is not."""
 
 import json
+import re
 import shlex
+import shutil
 from decimal import Decimal
 
 import numpy as np
@@ -77,7 +79,6 @@ def test_a_private_models_figures_follow_from_its_noise(run, rows):
         ({"epsilon": 8}, "is weak"),
         ({"epsilon": 50}, "too large to promise anything"),
         ({"delta": 0.1}, f"epsilon is {number(gaussian_epsilon(calibrate_mu(1, 0.1), 1e-5))}"),
-        ({"method": "newton"}, "Rounding in the method 'newton'"),
     ],
 )
 def test_a_private_model_has_a_caveat_only_if_it_applies(run, rows, settings, phrase):
@@ -233,3 +234,11 @@ def test_a_codebook_promises_only_what_its_client_chooses(run):
     assert run("inspect t --json")["holds_texts"]
     for phrase in ("3 public texts", "too large to promise anything"):
         assert phrase in run("inspect t --explain")
+
+
+def test_only_a_model_from_before_version_3_has_a_caveat_on_rounding(run, rows):
+    private(rows, method="newton").save("m")
+    assert "Rounding" not in run("inspect m --explain")
+    assert re.search(r"backend +cpu \(", run("inspect m"))
+    shutil.copy(SAMPLES / "private_classifier_v1.safetensors", "old")
+    assert "Rounding in the method 'least_squares'" in run("inspect old --explain")

@@ -111,6 +111,7 @@ def test_other_libraries_sparse_and_eight_bit_rows(model, data):
 def test_sparse_rows_are_made_dense_a_few_at_a_time(monkeypatch, tmp_path):
     monkeypatch.setattr("refimpl.data.batches._MAPPED_ENTRIES", 2**15)
     monkeypatch.setattr("refimpl_common.blocks._MAX_ENTRIES_CPU", 2**15)
+    monkeypatch.setattr("refimpl.training.memory._SMALL_STREAM", 0)
     x = scipy.sparse.random_array((4000, 1000), density=0.003, dtype=np.float32, rng=0).tocsr()
     y, people = np.arange(4000) % 3, np.arange(4000) // 2
     grouped = ([x, y, people], {"scratch": tmp_path})  # which keeps the people's rows

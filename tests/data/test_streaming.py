@@ -175,6 +175,7 @@ def test_a_bad_source_names_its_cause_and_spends_nothing(data, cause):
 
 
 def test_a_scratch_folder_that_is_too_small_spends_nothing(blobs, tmp_path, monkeypatch):
+    monkeypatch.setattr("refimpl.training.memory._SMALL_STREAM", 0)
     monkeypatch.setattr("refimpl_common.scratch._HELD_IN_MEMORY", 1)
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=5000))
     budget = Budget(2, 1e-5)
@@ -220,7 +221,7 @@ def test_auto_is_refused_if_it_would_whiten_rows_that_are_too_wide(monkeypatch):
 def test_auto_is_refused_if_the_noise_on_the_count_could_make_it_whiten(monkeypatch):
     monkeypatch.setattr(limits, "memory", lambda: 2e8)
     mu = calibrate_mu(1e6, 1e-5)
-    monkeypatch.setattr(auto, "_STRONG_SIGNAL", auto.signal_of(4.01, 3, 4000, mu))
+    monkeypatch.setattr(auto, "STRONG_SIGNAL", auto.signal_of(4.01, 3, 4000, mu))
     with pytest.raises(MemoryError, match="4,000 × 4,000"):
         model(epsilon=1e6).fit(np.ones((4, 4000)), Y)
 
@@ -233,9 +234,10 @@ def test_a_removable_fit_that_cannot_fit_is_refused(monkeypatch):
 
 @pytest.mark.parametrize("spooled", [False, True])
 def test_memory_does_not_grow_with_the_rows(blobs, tmp_path, monkeypatch, spooled):
+    monkeypatch.setattr("refimpl.training.memory._SMALL_STREAM", 0)
     monkeypatch.setattr("refimpl_common.scratch._HELD_IN_MEMORY", 1)
     batch, peaks = blobs(10_000), []
-    for count in (2, 40):
+    for count in (6, 44):
         tracemalloc.start()
         estimator = model(method="adam", steps=1, delta=1e-7)
         estimator.fit([batch] * count, scratch=tmp_path if spooled else None)

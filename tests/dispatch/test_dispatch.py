@@ -61,11 +61,12 @@ def test_results_come_back_as_the_callers_arrays(library, backend, blobs):
 
 
 @pytest.mark.parametrize("name", ["torch", "jax"])
+@pytest.mark.usefixtures("device_code")
 def test_fits_run_every_tuned_training_kernel(name, blobs, monkeypatch):
     pytest.importorskip(name)
     tuned, called = load_backend(name).kernels, set()
     for key, body in list(tuned.items()):
-        monkeypatch.setitem(tuned, key, lambda *a, k=key, f=body: called.add(k) or f(*a))
+        monkeypatch.setitem(tuned, key, lambda *a, k=key, f=body, **c: called.add(k) or f(*a, **c))
     if name == "jax":
         sys.modules["jax"].clear_caches()  # a kernel inside another is called when that compiles
     for method in METHODS:
@@ -76,7 +77,7 @@ def test_fits_run_every_tuned_training_kernel(name, blobs, monkeypatch):
         PrivateClassifier(classes=range(3), backend=name, steps=1).fit(x, labels, np.arange(len(y)))
     RemovableClassifier(backend=name).fit(*blobs())
     RemovableClassifier("squared", backend=name).fit(*blobs())
-    assert called == set(tuned) - {"clip_examples", "square_sums", "encode_rows"}
+    assert called == set(tuned) - {"clip_examples", "square_sums", "encode_rows", "gram"}
     assert set(tuned) <= set(KERNELS)
 
 

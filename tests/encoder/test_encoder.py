@@ -120,10 +120,10 @@ def test_deserialize_takes_a_family_and_imports_nothing(package):
         Clashing(4, 8).serialize()
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("kind", ["encoder", "encoder_checkpoint"])
 def test_the_samples_of_each_format_version_open_whole(package, ones, kind, version, tmp_path):
-    # The samples of both versions hold the same weights.
+    # The samples of all versions hold the same weights.
     expected = json.loads((SAMPLES / "encoder_v1.json").read_text())[f"{kind}_v1"]
     encoder = package.PrivacyEncoder.from_pretrained(SAMPLES / f"{kind}_v{version}.safetensors")
     np.testing.assert_allclose(encoder(ones(encoder.dim)).tolist(), expected["of_ones"], atol=1e-5)

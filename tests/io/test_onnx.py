@@ -112,16 +112,16 @@ def test_a_label_is_the_class_itself(rows, classes, as_text):
 
 
 def test_the_metadata_states_the_guarantee(models):
-    def metadata(name):
+    def metadata(name, version):
         found = served(models[name]).get_modelmeta().custom_metadata_map
-        assert (found["format_version"], found["kind"]) == ("2", type(models[name]).__name__)
+        assert (found["format_version"], found["kind"]) == (version, type(models[name]).__name__)
         return json.loads(found["guarantee"]), json.loads(found["multilabel"])
 
-    terms, several = metadata("several labels")
+    terms, several = metadata("several labels", "3")
     report = models["several labels"].privacy_report_
     assert (terms["type"], terms["seeded"], several) == ("differential privacy", True, True)
     assert (terms["epsilon"], terms["delta"], terms["mu"]) == (report.epsilon, 1e-5, report.mu)
-    terms, several = metadata("store")
+    terms, several = metadata("store", "2")
     assert (terms["type"], several) == ("removal only", False)
     assert terms["seeded"] is None  # an unsigned export could not say
     assert terms["certificate_sha256"] == models["store"].certificate_.sha256
@@ -171,7 +171,7 @@ def test_a_signed_export_gives_its_stores_bytes_unless_it_was_changed(rows, tmp_
 def test_a_damaged_or_newer_file_is_named(models, tmp_path, capsys):
     export_onnx(models["private"], "m.onnx")
     content = (tmp_path / "m.onnx").read_bytes()
-    newer = content.replace(b"format_version\x12\x012", b"format_version\x12\x013")
+    newer = content.replace(b"format_version\x12\x013", b"format_version\x12\x014")
     for command, changed, cause in [
         ("inspect m.onnx", content[:200], "is damaged"),
         ("inspect m.onnx", newer, "upgrade refimpl"),
@@ -183,7 +183,9 @@ def test_a_damaged_or_newer_file_is_named(models, tmp_path, capsys):
 
 
 @pytest.mark.filterwarnings("ignore:X does not have valid feature names")
-@pytest.mark.parametrize("name", ["private_classifier_v2", "removable_export_v2"])
+@pytest.mark.parametrize(
+    "name", ["private_classifier_v2", "private_classifier_v3", "removable_export_v2"]
+)
 def test_a_saved_model_still_gives_its_sample(name, tmp_path):
     """An auditor may export again with a later release, and must get the same bytes."""
     model, sample = refimpl.load(SAMPLES / f"{name}.safetensors"), SAMPLES / f"{name}.onnx"

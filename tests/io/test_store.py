@@ -244,11 +244,11 @@ def test_a_saved_model_from_any_library_goes_on_forgetting(library, blobs, tmp_p
     assert main(["forget", str(path), "4"]) == main(["verify", str(path)]) == 0
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("kind", ["store", "export"])
 def test_the_samples_of_each_format_version_open_whole(kind, version, tmp_path):
     sample = SAMPLES / f"removable_{kind}_v{version}.safetensors"
-    expected = json.loads((SAMPLES / f"removable_v{version}.json").read_text())
+    expected = json.loads((SAMPLES / f"removable_v{min(version, 2)}.json").read_text())  # one model
     model = refimpl.load(sample)
     np.testing.assert_allclose(model.predict_proba(expected["rows"]), expected["probabilities"])
     model.save(tmp_path / "again")
@@ -281,7 +281,7 @@ def test_a_store_of_version_1_goes_on_with_a_mixed_ledger(run):
     assert run("verify old --certificate receipt --json")["verified"]
     facts = run("inspect old --json")
     assert [entry["format_version"] for entry in facts["ledger"][-2:]] == [1, 2]
-    assert (facts["format_version"], facts["weights_sha256"]) == (2, certificate["weights_sha256"])
+    assert (facts["format_version"], facts["weights_sha256"]) == (3, certificate["weights_sha256"])
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from randomgen import ChaCha
+from threadpoolctl import threadpool_limits
 
 import refimpl
 from refimpl import Budget, BudgetExceededError, PrivateClassifier, container
@@ -50,7 +51,10 @@ def test_a_fit_stopped_anywhere_resumes_to_the_unbroken_model(method, blobs, tmp
         assert estimator.privacy_report_ == expected.privacy_report_
 
 
-def test_resuming_draws_no_noise_and_makes_no_pass_for_what_was_released(blobs, tmp_path):
+def test_resuming_draws_no_noise_and_makes_no_pass_for_what_was_released(
+    blobs, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("refimpl.training.memory._SMALL_STREAM", 0)
     batch, passes = blobs(), []
     source = lambda: passes.append(1) or [batch]  # noqa: E731
     with stopping_after(5):
@@ -195,9 +199,9 @@ def test_a_checkpoint_is_private_holds_no_seed_and_is_no_model(blobs, tmp_path):
         refimpl.load(folder / "start.safetensors")
 
 
-@pytest.mark.parametrize("name", ["private_fit_v1", "private_fit_whitened_v1", "private_fit_v2"])
+@pytest.mark.parametrize("name", sorted(path.stem for path in SAMPLES.glob("private_fit_*.json")))
 def test_a_sample_of_each_format_version_resumes_and_pays_once(tmp_path, name):
-    """The fit that wrote it ended at "coef". Version 1's summed in floats."""
+    """The fit that wrote it ended at "coef", with other noise if it is older than version 3."""
     sample = json.loads((SAMPLES / f"{name}.json").read_text())
     shutil.copytree(SAMPLES / name, tmp_path / "checkpoint")
     before, epsilon = files(tmp_path / "checkpoint"), sample["settings"]["epsilon"]
@@ -205,9 +209,13 @@ def test_a_sample_of_each_format_version_resumes_and_pays_once(tmp_path, name):
     data = np.float32(sample["rows"]), sample["labels"]
     with mock.patch("refimpl.mechanisms.keys.ChaCha", wraps=ChaCha) as draws:
         resumed.fit(*data, checkpoint=tmp_path / "checkpoint")
-    np.testing.assert_allclose(resumed.coef_, sample["coef"], atol=0.01 * np.max(sample["coef"]))
+    found, expected = (np.diff(coef, axis=0)[0] for coef in (resumed.coef_, sample["coef"]))
+    if epsilon > 1000:  # where the noise is too small to matter
+        np.testing.assert_allclose(found, expected, rtol=0.05)
+    assert found @ expected > 0.9 * np.linalg.norm(found) * np.linalg.norm(expected)
     assert before.items() < files(tmp_path / "checkpoint").items()
-    assert draws.call_count == len(resumed.privacy_report_.releases) - (len(before) - 1)
+    new = len(files(tmp_path / "checkpoint")) - len(before)
+    assert draws.call_count == new + sample.get("paired", 0)  # a Newton step has two draws
     assert resumed.budget.spent == pytest.approx(epsilon)
     max((tmp_path / "checkpoint").glob("0*")).unlink()
     with pytest.raises(ValueError, match="is missing"):
@@ -230,7 +238,8 @@ def test_a_fit_goes_on_when_its_threads_take_no_more_work(blobs, monkeypatch):
     monkeypatch.setattr("refimpl_common.draws._LARGE", 1)
     closed = mock.Mock(side_effect=RuntimeError("after interpreter shutdown"))
     monkeypatch.setattr("refimpl_common.threads.ThreadPoolExecutor.submit", closed)
-    np.testing.assert_array_equal(model(random_state=0).fit(*blobs()).coef_, expected)
+    with threadpool_limits(2, "blas"):
+        np.testing.assert_array_equal(model(random_state=0).fit(*blobs()).coef_, expected)
     assert closed.called
 
 

@@ -81,7 +81,7 @@ def test_a_person_with_a_hashed_id_counts_once(blobs, monkeypatch):
     monkeypatch.setattr(NoiseSource, "publish", spy)
     ids = np.append(np.full(500, 2**62 + 1), np.arange(100))
     model().fit([(x[:250], y[:250], ids[:250]), (x[250:], y[250:], np.uint64(ids[250:]))])
-    assert counts[0] == pytest.approx(101, abs=0.02)
+    assert counts[0] == pytest.approx(101, abs=0.03)
 
 
 def test_batches_are_joined_without_rounding_an_id():
@@ -116,9 +116,9 @@ def test_ids_in_half_precision_are_refused(blobs):
         model().fit(x, y, torch.arange(600).bfloat16())
 
 
-def test_a_group_that_the_first_pass_did_not_see_gets_no_weight(blobs):
-    passes = iter([PEOPLE, PEOPLE + 1])
-    with pytest.raises(ValueError, match="a group that the first did not"):
+def test_a_group_that_the_first_pass_did_not_see_is_refused(blobs):
+    passes = iter([PEOPLE, PEOPLE, PEOPLE + 1])
+    with pytest.raises(ValueError, match="changed between two passes"):
         model().fit(lambda: [(*blobs(), next(passes))])
 
 

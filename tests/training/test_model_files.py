@@ -41,7 +41,7 @@ def test_a_model_from_any_library_comes_back_whole(library, blobs, path, classes
         )
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_the_sample_of_each_format_version_opens(version):
     model = refimpl.load(sample := SAMPLES / f"private_classifier_v{version}.safetensors")
     expected = json.loads(sample.with_suffix(".json").read_text())
@@ -67,7 +67,7 @@ def test_saving_a_loaded_model_loses_nothing(path):
     refimpl.load(sample).save(path)
     expected = container.read(sample).sections
     expected["config"] |= {"unit": None, "class_weight": None, "multilabel": False}  # version 2's
-    expected["report"]["public_examples"] = 0
+    expected["report"] |= {"public_examples": 0, "backend": None}
     assert container.read(path).sections == expected
 
 

@@ -10,7 +10,7 @@ from tests.workers.common import data, failure, model, report
 
 memory._SMALL_STREAM = 0  # so that a source can fail in the middle of a fit
 dist.init_process_group("gloo")
-rank, passes = dist.get_rank(), iter(range(5))
+rank, passes = dist.get_rank(), iter(range(3))
 
 
 def source():

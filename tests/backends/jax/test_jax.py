@@ -110,7 +110,8 @@ def test_a_step_lowers_to_two_int8_products_with_no_branch_and_no_float64(platfo
         code = lowered(step, platform, *given)
     assert len(re.findall(f"stablehlo.dot_general.*{INT8_PRODUCT}", code)) == 2
     assert inexact_products(code) == (2 + grouped, [])
-    assert not re.search(r"f64|stablehlo\.(case|if|while)|callback", code)
+    assert not re.search(r"f64|stablehlo\.(case|if)|callback", code)
+    assert grouped or "stablehlo.while" not in code  # a binary search, of a fixed length
 
 
 @pytest.mark.parametrize("name", ["auto", "adam", "feature_covariance"])
