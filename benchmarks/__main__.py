@@ -13,6 +13,7 @@ SECTIONS = {
     "release": "release.whole_fit",
     "release-large": "release.large_fit",
     "sparse": "release.sparse_fit",
+    "compiling": "speed.compiling",
     "step": "speed.gradient_step",
     "newton": "speed.newton_step",
     "clip": "loops.clipping",

@@ -1,5 +1,9 @@
 """A whole fit, a gradient step and a Newton step, each as a ratio to its peer."""
 
+import os
+import subprocess
+import sys
+import tempfile
 from functools import partial
 
 import jax
@@ -12,6 +16,19 @@ from benchmarks.measure import heading, milliseconds, race, ratio, row, seconds
 from benchmarks.steps import Steps
 from refimpl import PrivateClassifier
 from refimpl.dispatch import BACKEND_NAMES, Array, hand_over, load_backend
+
+_TIMED = """
+import time, numpy as np
+from refimpl import PrivateClassifier
+x, y = np.random.default_rng(0).normal(size=(200, 20)), np.arange(200) % 2
+start = time.perf_counter()
+{}
+print(f"{{time.perf_counter() - start:.1f}}")
+"""
+_FIRST_FITS = {
+    "default": "PrivateClassifier(classes=[0, 1]).fit(np.float32(x), y)",
+    "float64, whitened, with groups": "PrivateClassifier(50, classes=[0, 1]).fit(x, y, np.arange(200) // 2)",
+}
 
 
 def whole_fit(setup: Setup) -> None:
@@ -67,3 +84,23 @@ def newton_step(setup: Setup) -> None:
     heading("A Newton step", ["code", "ms", "faster than a call a class", "faster than vmap"])
     for name, t in times.items():
         row([name, milliseconds(t), ratio(looped, t), ratio(vectorised, t)])
+
+
+def compiling(setup: Setup) -> None:
+    """A small fit in a new process: with an empty cache, and then with what that left."""
+    heading("A process's first fit", ["fit", "after an install, s", "later, s"])
+    for name, script in _FIRST_FITS.items():
+        with tempfile.TemporaryDirectory() as cache:
+            command, env = (
+                [sys.executable, "-c", _TIMED.format(script)],
+                os.environ | {"NUMBA_CACHE_DIR": cache},
+            )
+            row(
+                [
+                    name,
+                    *(
+                        subprocess.check_output(command, env=env, text=True).strip()
+                        for _ in range(2)
+                    ),
+                ]
+            )

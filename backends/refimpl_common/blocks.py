@@ -74,14 +74,14 @@ class Blocks:
         """A float32 array on the blocks' device."""
         self.backend = backend_of(self.like)
         self.accelerated = self.backend.on_accelerator(self.like)
-        self._any_shape = self.backend.name == "numpy"
+        self.any_shape = self.backend.name == "numpy"
         # Workers exchange a person's rows as dense records.
         self.sparse = stats.sparse and self.backend.has_cpu_kernels() and not stats.holders
         self.size = block_rows(
             1 if self.sparse else stats.width, len(stats.classes), self.accelerated
         )
         if stats.grouped:
-            self.size = max(min(self.size, _MAX_GROUPED_ROWS), 0 if self._any_shape else MANY_ROWS)
+            self.size = max(min(self.size, _MAX_GROUPED_ROWS), 0 if self.any_shape else MANY_ROWS)
         elif not (self.in_memory or self.accelerated or self.sparse):
             self.size = max(self.size // 2, LANES)  # each is a copy, and several are on their way
         self.map: Callable[..., Iterator[Any]] = itertools.starmap
@@ -115,7 +115,7 @@ class Blocks:
 
     def padded(self, count: int) -> int:
         """The rows of the blocks that hold `count`."""
-        return max(count, 1) + -max(count, 1) % (LANES if self._any_shape else self.size)
+        return max(count, 1) + -max(count, 1) % (LANES if self.any_shape else self.size)
 
     def rounded(self, again: bool) -> Iterator[Rounded]:
         """`again` says that more passes are likely, for which a copy off the device would pay."""
@@ -194,7 +194,7 @@ class Blocks:
     def _slices(self) -> Iterator[Batch]:
         (batch,) = self._source.batches()
         xp = array_namespace(batch.x)
-        if self._any_shape and batch.x.dtype in (xp.float32, xp.float64):
+        if self.any_shape and batch.x.dtype in (xp.float32, xp.float64):
             batch = batch._replace(x=to_host(batch.x))  # a view, if it is in the CPU's memory
         return (batch.rows(start, start + self.size) for start in range(0, self._count, self.size))
 
@@ -234,7 +234,7 @@ class Blocks:
     def _working(self, x: Array) -> Array:
         if self.sparse:
             return x
-        if self._any_shape:
+        if self.any_shape:
             x = to_host(x)
             return np.ascontiguousarray(x, np.float64 if x.dtype == np.float64 else np.float32)
         x = backend_of(x).row_major(_filled(x, self.size))

@@ -231,9 +231,9 @@ def _seating(sizes: Array, blocks: Blocks) -> tuple[Array, list[Span]]:
             first[some] = at + seats * np.arange(len(some))
             length, start, runs = blocks.padded(seats * len(some)), at, list[Run]()
             # Runs share a block only where a block may have any shape.
-            if spans and kind(spans[-1].runs[0].seats) == kind(seats):
-                if at + length - spans[-1].start <= blocks.size and blocks.padded(1) == LANES:
-                    start, _, runs, _ = spans.pop()
+            may_join = spans and blocks.any_shape and kind(spans[-1].runs[0].seats) == kind(seats)
+            if may_join and at + length - spans[-1].start <= blocks.size:
+                start, _, runs, _ = spans.pop()
             run = Run(slice(at - start, at - start + length), seats, len(some))
             at += seats * len(some) + -(seats * len(some)) % LANES
             spans.append(Span(start, at, [*runs, run]))

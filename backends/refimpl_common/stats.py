@@ -19,7 +19,7 @@ from refimpl_common.sources import Source, form_of
 
 @dataclass
 class DatasetStats:
-    """Only the width, the dtype and the storage are public, and the classes if the caller gave them."""
+    """The width, the dtype and the storage are public, and the classes if the caller gave them."""
 
     classes: Array
     form: dict[str, Any] = field(default_factory=dict)

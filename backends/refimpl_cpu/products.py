@@ -151,7 +151,7 @@ def _mirror(square: Array) -> None:
 
 @loop(reads("int8"), "boolean", writes("int32"))
 def _square_norms(v: Array, by_rows: bool, squares: Array) -> None:
-    """`v` is the matrix if `by_rows`, and else its transpose. Capping on the way stops overflows."""
+    """`v` is the matrix if `by_rows`, and else its transpose. A running cap stops overflows."""
     if by_rows:
         for i in range(len(v)):
             total = integers(0)

@@ -1,4 +1,4 @@
-"""The algorithms, as pure functions on arrays. Each file starts with its source and its releases."""
+"""The algorithms, as pure functions on arrays. Each file starts with its releases."""
 
 from refimpl.algorithms import (
     adam,

@@ -103,9 +103,11 @@ class Noise:
         values = []
         for total, draw, unit in orders:
             exact = total.take()
-            noise = constant(draw.make(next_generator(self.key)), exact)
-            values.append(in_units(exact + noise, unit, total.like))
+            values.append(in_units(exact + constant(self.draw(draw), exact), unit, total.like))
         return use(*values)
+
+    def draw(self, draw: Draw) -> Array:
+        return draw.make(next_generator(self.key))
 
 
 @compiled

@@ -9,9 +9,9 @@ from array_api_compat import device
 
 from refimpl.algorithms import METHODS, ONE_VS_REST
 from refimpl.algorithms.private_descent import Options
-from refimpl.dispatch import ProcessGroup
+from refimpl.dispatch import Array, ProcessGroup
 from refimpl.mechanisms import NoiseKey
-from refimpl.mechanisms.releases import Accountant, Noise
+from refimpl.mechanisms.releases import Accountant, Draw, Noise
 from refimpl_common.blocks import Blocks
 from refimpl_common.rows import BlockRows
 from refimpl_common.sources import Source
@@ -19,6 +19,13 @@ from refimpl_common.threads import Threads
 
 _NO_NOISE = 1e12  # a μ at which "auto" whitens
 _passed: set[tuple[Any, ...]] = set()
+
+
+class _Ones(Noise):
+    """With no rows there is nothing to hide, and a large draw takes time."""
+
+    def draw(self, draw: Draw) -> Array:
+        return np.ones(draw.shape, np.int64)
 
 
 def dry_run(source: Source, blocks: Blocks, threads: Threads, method: str, whiten: bool) -> None:
@@ -33,6 +40,6 @@ def dry_run(source: Source, blocks: Blocks, threads: Threads, method: str, white
     if case not in _passed:
         rows = BlockRows([Blocks(source, 0, stats, blocks.backend, threads)], ProcessGroup())
         METHODS[method](
-            rows, Accountant(_NO_NOISE if whiten else 1.0, Noise(NoiseKey())), Options(1)
+            rows, Accountant(_NO_NOISE if whiten else 1.0, _Ones(NoiseKey())), Options(1)
         )
         _passed.add(case)
