@@ -92,7 +92,7 @@ def arguments(x: Array, classes: int) -> dict[str, tuple[object, ...]]:
     p = softmax_probabilities(logits)
     directions = constant(rng.normal(size=(classes, rank, width)), x)
     moment, wide = (xp.astype(a, xp.float64) for a in (x.mT @ x, w))
-    network = PrivacyEncoder(width, 768, n_layers=2)._network(x, backend_of(x))
+    network = PrivacyEncoder(width, 768, n_layers=2)._uploaded(x, backend_of(x))[1]
     return {
         "encode_rows": (x, network, True),
         "class_coupling": (x, p, directions),

@@ -27,7 +27,7 @@ print(f"{{time.perf_counter() - start:.1f}}")
 """
 _FIRST_FITS = {
     "default": "PrivateClassifier(classes=[0, 1]).fit(np.float32(x), y)",
-    "float64, whitened, with groups": "PrivateClassifier(50, classes=[0, 1]).fit(x, y, np.arange(200) // 2)",
+    "float64, whitened, groups": "PrivateClassifier(50, classes=[0, 1]).fit(x, y, range(200))",
 }
 
 

@@ -95,6 +95,7 @@ class Blocks:
         self.room = 0.0
         """The bytes of the device that the rows may take."""
         self._order = training_order(stats.classes).astype(np.int32)
+        self._held_labels: Array = None
         self._raw: list[Batch] = []
         self._kept: Callable[[], Iterator[Rounded]] | None = None
 
@@ -145,6 +146,8 @@ class Blocks:
     def upload(self, values: Array) -> Array:
         if not isinstance(values, np.ndarray):
             return values
+        if self.any_shape and values.strides[-1] == values.itemsize:  # rows may lie apart
+            return values
         return constant(values, self.like, getattr(self.backend.xp, values.dtype.name))
 
     def _described(self, x: Array, labels: Array, groups: Array) -> Rounded:
@@ -173,7 +176,7 @@ class Blocks:
             blocks: Iterable[Batch] = [self.empty()]
         else:
             blocks = self._slices() if self.in_memory else self._copies()
-        made = (Batch(self._working(x), self._labels(y), groups) for x, y, groups in blocks)
+        made = (Batch(self._working(x), y, groups) for x, y, groups in blocks)
         in_place = self.in_memory and backend_of(self._source.sample).name == self.backend.name
         if (
             self.accelerated
@@ -189,10 +192,13 @@ class Blocks:
         )
         x = CompressedRows(scipy.sparse.csr_array(x)) if self.sparse else x
         labels = np.zeros((0, len(self.stats.classes)), np.int8)
-        return Batch(x, labels if self.stats.multilabel else self.stats.classes[:0])
+        return Batch(x, labels if self.stats.multilabel else self._order[:0])
 
     def _slices(self) -> Iterator[Batch]:
         (batch,) = self._source.batches()
+        if self._held_labels is None:
+            self._held_labels = self._labels(batch.y)
+        batch = batch._replace(y=self._held_labels)
         xp = array_namespace(batch.x)
         if self.any_shape and batch.x.dtype in (xp.float32, xp.float64):
             batch = batch._replace(x=to_host(batch.x))  # a view, if it is in the CPU's memory
@@ -206,8 +212,10 @@ class Blocks:
 
         def block() -> Batch:
             rows, *columns = zip(*parts, strict=True)
-            joined = (None if c[0] is None else names.joined(c) for c in columns)
-            return Batch(CompressedRows.joined([*rows]) if x is None else x[:used], *joined)
+            y, groups = (None if c[0] is None else names.joined(c) for c in columns)
+            return Batch(
+                CompressedRows.joined([*rows]) if x is None else x[:used], self._labels(y), groups
+            )
 
         for batch in self._source.batches():
             start = 0
@@ -227,9 +235,7 @@ class Blocks:
     def _labels(self, y: Array) -> Array:
         if self.stats.multilabel:
             return y
-        return (
-            self._order[inputs.class_indices(y, self.stats.classes)] if len(y) else self._order[:0]
-        )
+        return self._order[inputs.class_indices(y, self.stats.classes)]
 
     def _working(self, x: Array) -> Array:
         if self.sparse:

@@ -26,9 +26,9 @@ def solve_ridge(matrices: Array, vectors: Array, ridge: float) -> Array:
         shifted = matrix.copy()
         shifted.flat[:: len(matrix) + 1] += ridge
         try:
-            factor = scipy.linalg.cho_factor(shifted.T, check_finite=False)
+            factor = scipy.linalg.cho_factor(shifted.T, True, overwrite_a=True, check_finite=False)
         except np.linalg.LinAlgError:  # the noise has outweighed the ridge, against long odds
-            return np.linalg.solve(shifted, vector)
+            return np.linalg.solve(matrix + ridge * np.eye(len(matrix), dtype=matrix.dtype), vector)
         return scipy.linalg.cho_solve(factor, vector, check_finite=False)
 
     with closing(Threads()) as threads, one_thread():

@@ -10,6 +10,7 @@ from refimpl_cpu.tiles import (
     OFFSET,
     PANEL,
     TILE_ROWS,
+    column_words,
     narrow_tile,
     start_sums,
     transpose_words,
@@ -78,8 +79,7 @@ def _words(b: Array, k: int, j: int) -> Array:
     """Word k of 16 columns. Past the last row come zeros."""
     words = integers(0)
     if 4 * k + 3 < len(b):
-        words = (load(b, 4 * k, j) & 255) | (load(b, 4 * k + 1, j) & 255) << 8
-        words = words | (load(b, 4 * k + 2, j) & 255) << 16 | load(b, 4 * k + 3, j) << 24
+        words = column_words(b, 4 * k, j)
     else:
         for n in range(len(b) - 4 * k):
             words = words | (load(b, 4 * k + n, j) & 255) << 8 * n

@@ -19,7 +19,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from refimpl_cpu.compiler import INSTRUCTIONS
-from refimpl_cpu.vectors import I8, I16, I32, I64, LANES, Matrix, call, shuffle, splat
+from refimpl_cpu.vectors import I8, I16, I32, I64, INTEGERS, LANES, Matrix, call, shuffle, splat
 
 # The lanes of a register, and the rows and vectors of a tile that leaves a few registers spare.
 _REGISTER, TILE_ROWS, _TILE_VECTORS = {
@@ -161,3 +161,17 @@ def transpose_words(
 
     assert source.dtype.bitwidth == I8.width
     return types.void(source, types.intp, types.intp, panel, types.intp, types.intp), emit
+
+
+@intrinsic
+def column_words(typing: Any, source: Any, i: Any, j: Any) -> Any:
+    """For each of 16 columns from j, the word that holds its bytes in the four rows from i."""
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        matrix = Matrix(context, b, source, args[0])
+        rows = [matrix.load(b.add(args[1], I64(n)), args[2]) for n in range(4)]
+        halves = (shuffle(b, *rows[n : n + 2], range(2 * LANES)) for n in (0, 2))
+        order = (LANES * row + lane for lane in range(LANES) for row in range(4))
+        return b.bitcast(shuffle(b, *halves, order), ir.VectorType(I32, LANES))
+
+    return INTEGERS(source, types.intp, types.intp), emit

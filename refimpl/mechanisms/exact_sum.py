@@ -176,9 +176,11 @@ def one_vs_rest(
         xp, totals = array_namespace(rows.q), []
         for k, term in zip(classes, terms, strict=True):
             over, members = sums(term, rows), rows.labels == k
-            totals.append(own * xp.astype(over(members), xp.int64))
+            total = xp.astype(over(members), xp.int64)
             if other:
-                totals[-1] += other * xp.astype(over(~members), xp.int64)
+                total *= own
+                total += other * xp.astype(over(~members), xp.int64)
+            totals.append(total)
         return xp.stack(totals)
 
     bound = BOUND * math.sqrt(own**2 + other**2 * (num_classes - 1))
@@ -221,9 +223,13 @@ def people_sum(r: Array, rows: Rounded, runs: Sequence[tuple[slice, Array]]) -> 
         products = pair_products(own.mT, seats=seats) * pairs  # each is at most B²
         steps = _multiples(xp.sum(products, axis=(1, 2), dtype=xp.int64), step, _DIGIT)
         gap = xp.zeros(own.shape[1] - people * seats, dtype=xp.int64, device=device(r))
-        by_row += [xp.reshape(xp.broadcast_to(steps[:, None], (people, seats)), (-1,)), gap]
+        by_row += [xp.repeat(steps, seats), gap]
     both = integer_product(digits(r, xp.astype(xp.concat(by_row), xp.int32)), rows.q)
-    return step * (_DIGIT * xp.astype(both[:classes, :], xp.int64) + both[classes:, :])
+    total = xp.astype(both[:classes, :], xp.int64)
+    total *= _DIGIT
+    total += both[classes:, :]
+    total *= step
+    return total
 
 
 def multiple_step(rows: int) -> int:
