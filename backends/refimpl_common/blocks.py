@@ -5,6 +5,7 @@ ragged edge differently, so on an accelerator every block has one public shape, 
 """
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -34,6 +35,7 @@ _MAX_ROWS = 2**15
 _MAX_GROUPED_ROWS = 2**13  # people of each size fill a block up
 _MAX_ENTRIES_CPU = 2**23
 _MAX_ENTRIES_ACCELERATOR = 2**26
+_THREAD_PRODUCTS = 2**26  # with fewer in a step, a thread mostly waits for the interpreter
 _ROW_BYTES = 48
 """What is kept for a row beside its entries, at most."""
 
@@ -44,13 +46,10 @@ np.empty(2**24, np.uint8)
 
 def block_rows(width: int, classes: int, accelerated: bool) -> int:
     """A power of two. On a CPU a block stays in cache, but outweighs the sum it is added to."""
-    if accelerated:
-        rows = _MAX_ENTRIES_ACCELERATOR // max(width, classes)
-    else:
-        rows = min(
-            max(8192, 2**20 // max(width, 4 * classes)), _MAX_ENTRIES_CPU // max(width, classes)
-        )
-    return 1 << max(min(rows, _MAX_ROWS).bit_length() - 1, 4)
+    entries = _MAX_ENTRIES_ACCELERATOR if accelerated else _MAX_ENTRIES_CPU
+    wanted = _MAX_ROWS if accelerated else max(8192, 2**20 // max(width, 4 * classes))
+    rows = min(wanted, entries // max(width, classes), _MAX_ROWS)
+    return 1 << max(rows.bit_length() - 1, 4)
 
 
 class Blocks:
@@ -77,27 +76,31 @@ class Blocks:
         self.any_shape = self.backend.name == "numpy"
         # Workers exchange a person's rows as dense records.
         self.sparse = stats.sparse and self.backend.has_cpu_kernels() and not stats.holders
-        self.size = block_rows(
-            1 if self.sparse else stats.width, len(stats.classes), self.accelerated
-        )
-        if stats.grouped:
-            self.size = max(min(self.size, _MAX_GROUPED_ROWS), 0 if self.any_shape else MANY_ROWS)
-        elif not (self.in_memory or self.accelerated or self.sparse):
-            self.size = max(self.size // 2, LANES)  # each is a copy, and several are on their way
+        self.size = self._block_size(threads.count)
         self.map: Callable[..., Iterator[Any]] = itertools.starmap
         if self.backend.has_cpu_kernels():
             self.map = threads.map
-            if self.in_memory and count > MANY_ROWS:  # equal shares
-                blocks = -(-count // (self.size * threads.count)) * threads.count
-                self.size = self.padded(-(-count // blocks))
-                if stats.grouped:  # with room for empty seats, and for a person at the end
-                    self.size = self.padded(self.size * 9 // 8 + FEW_ROWS)
         self.room = 0.0
         """The bytes of the device that the rows may take."""
         self._order = training_order(stats.classes).astype(np.int32)
         self._held_labels: Array = None
         self._raw: list[Batch] = []
         self._kept: Callable[[], Iterator[Rounded]] | None = None
+
+    def _block_size(self, threads: int) -> int:
+        stats, classes = self.stats, len(self.stats.classes)
+        size = block_rows(1 if self.sparse else stats.width, classes, self.accelerated)
+        if stats.grouped:
+            size = max(min(size, _MAX_GROUPED_ROWS), 0 if self.any_shape else MANY_ROWS)
+        elif not (self.in_memory or self.accelerated or self.sparse):
+            size = max(size // 2, LANES)  # each is a copy, and several are on their way
+        if not (self.in_memory and self._count and self.backend.has_cpu_kernels()):
+            return size
+        # Equal shares, for as many threads as there is work for.
+        threads = min(threads, 1 + self._count * stats.width * max(classes, 32) // _THREAD_PRODUCTS)
+        share = math.ceil(self._count / (threads * math.ceil(self._count / (size * threads))))
+        # With groups, there is room for empty seats, and for a person at the end.
+        return self.padded(share * 9 // 8 + FEW_ROWS if stats.grouped else share)
 
     def see(self, frame: Frame) -> None:
         """Round in this frame from now on. Its arrays are on this device."""
@@ -178,11 +181,8 @@ class Blocks:
             blocks = self._slices() if self.in_memory else self._copies()
         made = (Batch(self._working(x), y, groups) for x, y, groups in blocks)
         in_place = self.in_memory and backend_of(self._source.sample).name == self.backend.name
-        if (
-            self.accelerated
-            and not in_place
-            and self.bytes_kept(4) + self.bytes_kept() <= self.room
-        ):
+        has_room = self.bytes_kept(4) + self.bytes_kept() <= self.room
+        if self.accelerated and has_room and not in_place:
             self._raw = list(made)
         return self._raw or made
 

@@ -165,10 +165,8 @@ def descend(rows: Rows, accountant: Accountant, plan: Plan) -> Descent:
     descent, trust = Descent(zero_weights(rows), rows.rounded(plan.frame)), 0.0
     if start is not None and not strong:  # a strong signal needs no help
         w = np.pad(start, ((0, 0), (0, 1)))
-        trust, share = (
-            release_trust(rows, descent.total, accountant, plan.people, w),
-            share - TRUST_SHARE,
-        )
+        trust = release_trust(rows, descent.total, accountant, plan.people, w)
+        share -= TRUST_SHARE
         descent = descent._replace(w=constant(w * trust, rows.like))
 
     logit_noise = LOGIT_NOISE / min(max(signal / 2, 1), 30) ** 0.15
@@ -241,9 +239,8 @@ def release_centre(rows: Rows, accountant: Accountant, count: float) -> tuple[Ar
         shift = accountant.release("mean", offsets, radius, share) / count
         # James–Stein shrinkage, then back into the ball where the true mean lies.
         noise, length = accountant.scale(radius, share) / count, max(math.hypot(*shift), 1e-30)
-        centre = centre + shift * min(
-            max(0, 1 - len(shift) * (noise / length) ** 2), radius / length
-        )
+        shrunk = max(0.0, 1 - len(shift) * (noise / length) ** 2)
+        centre = centre + shift * min(shrunk, radius / length)
         if rows.sparse:
             centre[np.argsort(np.abs(centre))[:-SPARSE_CENTRE]] = 0
 

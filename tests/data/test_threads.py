@@ -15,7 +15,8 @@ from refimpl_common import threads
 
 
 @pytest.fixture(autouse=True)
-def three_threads():
+def three_threads(monkeypatch):
+    monkeypatch.setattr("refimpl_common.blocks._THREAD_PRODUCTS", 1)
     with threadpool_limits(3, "blas"):
         if threads.Threads().count != 3:
             pytest.skip("needs a BLAS whose threads can be set")
