@@ -14,6 +14,7 @@ import numpy as np
 import scipy.sparse
 from array_api_compat import array_namespace, device
 
+from refimpl import limits
 from refimpl.algorithms.private_descent import SPARSE_CENTRE
 from refimpl.algorithms.rounding import Frame, described, round_rows
 from refimpl.data import inputs, names
@@ -36,6 +37,9 @@ _MAX_GROUPED_ROWS = 2**13  # people of each size fill a block up
 _MAX_ENTRIES_CPU = 2**23
 _MAX_ENTRIES_ACCELERATOR = 2**26
 _THREAD_PRODUCTS = 2**26  # with fewer in a step, a thread mostly waits for the interpreter
+SUMS_SHARE = 1 / 32
+"""Of the memory: what the sums of blocks that are worked on at once may take, beyond the first."""
+_SUM_BYTES = 24
 _ROW_BYTES = 48
 """What is kept for a row beside its entries, at most."""
 
@@ -77,9 +81,8 @@ class Blocks:
         # Workers exchange a person's rows as dense records.
         self.sparse = stats.sparse and self.backend.has_cpu_kernels() and not stats.holders
         self.size = self._block_size(threads.count)
-        self.map: Callable[..., Iterator[Any]] = itertools.starmap
-        if self.backend.has_cpu_kernels():
-            self.map = threads.map
+        self._threads = threads if self.backend.has_cpu_kernels() else None
+        self._sums_room = limits.memory() * SUMS_SHARE
         self.room = 0.0
         """The bytes of the device that the rows may take."""
         self._order = training_order(stats.classes).astype(np.int32)
@@ -101,6 +104,14 @@ class Blocks:
         share = math.ceil(self._count / (threads * math.ceil(self._count / (size * threads))))
         # With groups, there is room for empty seats, and for a person at the end.
         return self.padded(share * 9 // 8 + FEW_ROWS if stats.grouped else share)
+
+    def map(
+        self, work: Callable[..., Any], items: Iterable[Any], entries: int = 0
+    ) -> Iterator[Any]:
+        """`itertools.starmap`, on threads where they help. Each result is a sum of `entries`."""
+        if self._threads is None:
+            return itertools.starmap(work, items)
+        return self._threads.map(work, items, self._sums_room / (_SUM_BYTES * entries or 1))
 
     def see(self, frame: Frame) -> None:
         """Round in this frame from now on. Its arrays are on this device."""
@@ -240,6 +251,7 @@ class Blocks:
     def _working(self, x: Array) -> Array:
         if self.sparse:
             return x
+        x = expanded(x)
         if self.any_shape:
             x = to_host(x)
             return np.ascontiguousarray(x, np.float64 if x.dtype == np.float64 else np.float32)

@@ -25,10 +25,10 @@ from refimpl.mechanisms.exact_sum import (
     PERSON,
     Rounded,
     Sum,
+    large_people_sum,
     multiple_step,
     pair_products,
     people_sum,
-    person_sum,
 )
 from refimpl_common.blocks import LANES, MANY_ROWS, Blocks
 from refimpl_common.stats import DatasetStats
@@ -195,14 +195,12 @@ def block_sum(statistic: Sum, rows: Rounded, runs: list[Run], arguments: Any) ->
     r = statistic.propose(rows, *arguments)
     if runs[0].seats <= FEW_ROWS:
         return people_sum(r, rows, [(run.span, run.pairs) for run in runs])
-    total = 0
-    for span, seats, people, _ in runs:
-        for start in range(span.start, span.start + people * seats, seats):
-            own = slice(start, start + seats)
-            total += person_sum(
-                statistic, xp.astype(statistic.add(r[:, own], some(own)), xp.int64), seats
-            )
-    return total
+    people = [
+        slice(start, start + seats)
+        for span, seats, count, _ in runs
+        for start in range(span.start, span.start + count * seats, seats)
+    ]
+    return large_people_sum(statistic, r, rows, people)
 
 
 def _seats(sizes: Array) -> Array:

@@ -1,6 +1,7 @@
 """`Rows` in blocks, on all of this worker's devices and threads."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -71,7 +72,7 @@ class BlockRows:
         again = len(statistic.shape) == 2 and not statistic.symmetric
         blocks = _in_turn(self._devices, again) if self._people is None else self._people.blocks()
         total = person = None
-        for term, span in self._devices[0].map(work, blocks):
+        for term, span in self._devices[0].map(work, blocks, math.prod(statistic.shape)):
             if span is None:
                 total = plus(total, term)
                 continue

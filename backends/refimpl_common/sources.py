@@ -8,7 +8,7 @@ from array_api_compat import is_array_api_obj
 from refimpl.data import containers, inputs
 from refimpl.data.batches import Batch, checked, is_stream, raw_batches
 from refimpl.data.containers import column_names
-from refimpl.data.sparse import CompressedRows, expanded, is_sparse
+from refimpl.data.sparse import CompressedRows, expanded, is_sparse, is_wide
 from refimpl.dispatch import Array, ProcessGroup, backend_of, result_dtype, sharding_of, to_host
 from refimpl.dispatch.transfer import unsplit
 from refimpl_common.fingerprint import Fingerprint
@@ -23,7 +23,7 @@ class InMemory:
     def __init__(self, X: Any, y: Any, groups: Any, first_row: int = 0) -> None:
         self._batch, self.first_row = checked(Batch(X, y, groups), first_row), first_row
         self.layout = containers.layout(X, self._batch.x)
-        self.sample = self._batch.x[:1, ...]
+        self.sample = expanded(self._batch.x[:1, ...])
 
     def batches(self) -> Iterator[Batch]:
         yield self._batch
@@ -122,6 +122,8 @@ def open_sources(
             for rows, x in sharded.shards():
                 own_groups = None if groups is None else groups[rows]
                 sources.append(InMemory(x, y[rows], own_groups, rows.start or 0))
+        elif keep_sparse and is_wide(X) and X.shape[0]:
+            sources.append(InMemory(CompressedRows.of(X, 0), y, groups))
         elif is_stream(X):
             sources.append(Stream(X, y, groups, None if is_sparse(X) else scratch(), keep_sparse))
         elif not (workers.size > 1 and is_array_api_obj(X) and X.shape[:1] == (0,)):

@@ -1,5 +1,6 @@
 """The host's threads. Their number changes no bit of a model."""
 
+import math
 import os
 import threading
 from collections import deque
@@ -9,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 _MOST_THREADS = 16  # each holds a block's temporaries, and they share the interpreter
@@ -52,8 +54,10 @@ class Threads:
                 self._pool.submit(task.run)
         return task
 
-    def map(self, function: Callable[..., Any], items: Iterable[Any]) -> Iterator[Any]:
-        """`itertools.starmap`. The items are drawn on the calling thread, and few ahead."""
+    def map(
+        self, function: Callable[..., Any], items: Iterable[Any], spare: float = math.inf
+    ) -> Iterator[Any]:
+        """`itertools.starmap`. The items are drawn on the calling thread, at most `spare` ahead."""
         begun: deque[Task] = deque()
 
         def first() -> Any:
@@ -64,7 +68,7 @@ class Threads:
 
         for item in items:
             begun.append(self.start(partial(function, *item)))
-            if len(begun) >= 2 * self.count - 1:
+            if len(begun) > min(2 * self.count - 2, spare):
                 yield first()
         while begun:
             yield first()
@@ -94,6 +98,15 @@ if hasattr(os, "register_at_fork"):
 @cache
 def _blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
+
+
+def host_libraries() -> str:
+    """What decides the last bits of the host's floats."""
+    parts = ("internal_api", "version", "architecture")
+    blas = {
+        " ".join(str(found[part]) for part in parts if part in found) for found in _blas().info()
+    }
+    return ", ".join([f"NumPy {np.__version__}", *sorted(blas)])
 
 
 @contextmanager

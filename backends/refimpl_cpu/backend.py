@@ -32,11 +32,12 @@ _COMPILED = (
 def _kernels() -> ModuleType | None:
     """Imported when a fit first needs them, since numba takes a third of a second to load."""
     try:
-        importlib.import_module("numba")
+        if importlib.import_module("numba").config.DISABLE_JIT:
+            raise ImportError("NUMBA_DISABLE_JIT is set")
     except (ImportError, OSError) as error:
         warnings.warn(
-            f"numba cannot be imported ({error}), so refimpl runs its reference code, which is "
-            "several times slower; install a numba that supports this Python and NumPy",
+            f"numba cannot be used ({error}), so refimpl runs its reference code, which is "
+            "several times slower. The kernels need a numba that supports this Python and NumPy",
             RuntimeWarning,
             stacklevel=1,
         )

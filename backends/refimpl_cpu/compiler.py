@@ -10,8 +10,11 @@ from typing import Any
 import numba
 from numba.core.registry import cpu_target
 
+import refimpl
+
 # numba's own target, so that NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose, and key the cache.
-FEATURES = frozenset(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
+_TARGET = cpu_target.target_context.codegen().magic_tuple()
+FEATURES = frozenset(_TARGET[2].split(","))
 _NEEDS = {
     "AVX-512 VNNI": {"+avx512vnni", "+avx512bw", "+avx512vl"},
     "AVX-VNNI": {"+avxvnni", "+avx2"},
@@ -57,20 +60,33 @@ def loop(*arguments: Any) -> Callable[[Callable[..., None]], Callable[..., None]
 
 
 def _compile(function: Callable[..., None], types: tuple[Any, ...]) -> Any:
-    # numba notices a change only in the function's own file, but the vectors are in another.
-    function.__qualname__ = f"{function.__name__}_{_sources_digest()}"
-    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    # The name picks the cache's files. numba would share them among CPUs and signatures, with no
+    # lock, and would not notice a change to the vectors, which are in another file.
+    digest = hashlib.sha256(_sources() + repr((_TARGET, types)).encode()).hexdigest()
+    function.__qualname__ = f"{function.__name__}_{digest[:12]}"
+    jit = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)
     try:
+        compiled = jit(function)
         compiled.enable_caching()
-        compiled.compile(types)
+        try:
+            compiled.compile(types)
+        except Exception:  # a damaged file can raise anything when it is unpickled
+            compiled.recompile()  # which empties the cache
+            compiled.compile(types)
     except (RuntimeError, OSError):  # no folder can be written, or the disk is full
-        compiled = numba.njit(nogil=True, error_model="numpy")(function)
+        compiled = jit(function)
         compiled.compile(types)
     compiled.disable_compile()
     return compiled
 
 
 @cache
-def _sources_digest() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+def _sources() -> bytes:
+    """The kernels, and the reference's files whose constants they hold."""
+    here, reference = Path(__file__).parent, Path(refimpl.__file__).parent
+    paths = [
+        *here.glob("*.py"),
+        *reference.glob("algorithms/*.py"),
+        reference / "mechanisms/exact_sum.py",
+    ]
+    return b"".join(path.read_bytes() for path in sorted(paths))

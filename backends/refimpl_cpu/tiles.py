@@ -170,8 +170,8 @@ def column_words(typing: Any, source: Any, i: Any, j: Any) -> Any:
     def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
         matrix = Matrix(context, b, source, args[0])
         rows = [matrix.load(b.add(args[1], I64(n)), args[2]) for n in range(4)]
-        halves = (shuffle(b, *rows[n : n + 2], range(2 * LANES)) for n in (0, 2))
+        low, high = (shuffle(b, rows[n], rows[n + 1], range(2 * LANES)) for n in (0, 2))
         order = (LANES * row + lane for lane in range(LANES) for row in range(4))
-        return b.bitcast(shuffle(b, *halves, order), ir.VectorType(I32, LANES))
+        return b.bitcast(shuffle(b, low, high, order), ir.VectorType(I32, LANES))
 
     return INTEGERS(source, types.intp, types.intp), emit

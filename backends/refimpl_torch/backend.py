@@ -64,7 +64,9 @@ BACKEND = Backend(
     coarse_dtype=coarse_dtype,
     free_memory=_free_memory,
     shares_cpu_kernels=lambda x: x.device.type == "cpu",
-    describe=lambda x: f"torch ({x.device.type})",
+    describe=lambda x: (
+        f"torch ({torch.cuda.get_device_name(x.device) if x.is_cuda else x.device.type})"
+    ),
     placement=_Placement(),
     find_device=usable_device,
     random_state=lambda: torch.get_rng_state().numpy().tobytes(),

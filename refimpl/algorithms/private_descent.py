@@ -186,7 +186,8 @@ def descend(rows: Rows, accountant: Accountant, plan: Plan) -> Descent:
     for step in plan.options.track(range(steps)):
         # Softer logits keep every row contributing while the weights are mostly noise.
         g = favoured(gradient(w, 1.0 if whiten else ((step + trust) / steps) ** 0.4))
-        if rows.grouped:  # whose signal is stronger than `signal_of` knows, by a private amount
+        # A group's signal is stronger than `signal_of` knows, and sparse rows have no spectrum.
+        if rows.grouped or rows.sparse:
             step_size, last = halved_if_reversed(step_size, g, last), g
         w, velocity = momentum_step(w, velocity, g, step_size)
     return descent._replace(w=w)

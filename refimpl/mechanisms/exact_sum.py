@@ -232,6 +232,17 @@ def people_sum(r: Array, rows: Rounded, runs: Sequence[tuple[slice, Array]]) -> 
     return total
 
 
+def large_people_sum(statistic: Sum, r: Array, rows: Rounded, people: Sequence[slice]) -> Array:
+    """As `people_sum`, but a person at a time, so that they may have any number of rows."""
+    xp, r = array_namespace(r), checked(r, rows.limits)
+
+    def of(own: slice) -> Array:
+        total = xp.astype(integer_product(r[:, own], rows.q[own, :]), xp.int64)
+        return person_sum(statistic, total, own.stop - own.start)
+
+    return sum(map(of, people))
+
+
 def multiple_step(rows: int) -> int:
     """The cap on a person's multiple is 128 of these. A few rows may count double. Many need no
     such help, and get finer steps for it.

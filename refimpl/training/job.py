@@ -49,7 +49,7 @@ from refimpl_common.rows import BlockRows
 from refimpl_common.scratch import ScratchFile
 from refimpl_common.sources import InMemory, Source, Stream, open_sources
 from refimpl_common.stats import DatasetStats, dataset_stats, digest, training_order
-from refimpl_common.threads import Threads
+from refimpl_common.threads import Threads, host_libraries
 
 Folder = str | os.PathLike[str] | None
 
@@ -131,6 +131,7 @@ class PrivateFit:
             like = np.zeros(1, np.float32) if sources[0].sample is None else sources[0].sample
             with workers.together():
                 devices = self._devices(sources, stats, like, threads, stack)
+            _require_like_workers(devices, workers)
             key = key_on_stream(self.seed, paid.stream)
             noise = NoiseSource(key, threads, workers, checkpoint, devices[0].like, paid)
             self._noise_source, accountant = noise, Accountant(self.mu, noise)
@@ -282,10 +283,25 @@ class PrivateFit:
         return stack.enter_context(closing(ScratchFile(self.scratch)))
 
 
+def _require_like_workers(devices: list[Blocks], workers: ProcessGroup) -> None:
+    """Which worker holds a row can depend on the other rows, so all must round it alike."""
+    if workers.size == 1:
+        return
+    own = f"{devices[0].backend.describe(devices[0].like)} with {host_libraries()}"
+    kinds = workers.gather(own if sum(devices[0].stats.counts) else None)
+    (first, kind), *others = ((rank, kind) for rank, kind in enumerate(kinds) if kind)
+    for rank, theirs in others:
+        if theirs != kind:
+            raise ValueError(
+                f"worker {first} computes on {kind}, but worker {rank} on {theirs}. They would "
+                "round differently, which voids the guarantee; use one kind of machine and install"
+            )
+
+
 def _hand_back(
     weights: Array, like: Array, sharded: Sharded | None, workers: ProcessGroup
 ) -> Array:
-    if workers.size > 1:  # unlike workers round differently, and must end with one model
+    if workers.size > 1:  # one with no rows may be of another kind, and round differently
         weights = workers.from_leader(lambda: weights)
     weights = constant(weights, like, result_dtype(like))
     return weights if sharded is None else sharded.replicate(weights)

@@ -4,7 +4,7 @@ import math
 
 from refimpl import limits
 from refimpl.algorithms.private_descent import COUNT_SHARE, signal_of, whitens
-from refimpl_common.blocks import Blocks
+from refimpl_common.blocks import SUMS_SHARE, Blocks
 from refimpl_common.stats import DatasetStats
 
 # Bytes an entry at the peak, the least measured with float32 rows: copies, and float64 noise.
@@ -26,17 +26,17 @@ def uses_squares(method: str, stats: DatasetStats, mu: float) -> bool:
 
 
 def require_room(method: str, stats: DatasetStats, mu: float) -> None:
-    width, classes = stats.width, _classes(stats)
+    width, classes, memory = stats.width, _classes(stats), limits.memory() * (1 - SUMS_SHARE)
     weights = _WEIGHT_BYTES * classes * width
     limits.require_memory(
-        weights,
+        weights / (1 - SUMS_SHARE),
         f"a fit of {classes:,} classes at width {width:,}",
-        f"classes × width can be at most {limits.memory() // _WEIGHT_BYTES:,.0f}",
+        f"classes × width can be at most {memory // _WEIGHT_BYTES:,.0f}",
     )
     if uses_squares(method, stats, mu):
-        widest = ((limits.memory() - weights) / _SQUARE_BYTES) ** 0.5 // 1
+        widest = ((memory - weights) / _SQUARE_BYTES) ** 0.5 // 1
         limits.require_memory(
-            weights + _SQUARE_BYTES * width**2,
+            (weights + _SQUARE_BYTES * width**2) / (1 - SUMS_SHARE),
             f"method {method!r}, with its {width:,} × {width:,} matrices,",
             f"use method 'adam', which has none, or rows of width at most {widest:,.0f}",
         )

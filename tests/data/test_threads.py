@@ -99,3 +99,19 @@ def test_a_forked_child_gets_its_threads_back():
         if not (child := os.fork()):
             os._exit(threads.Threads().count)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
+
+
+def test_large_sums_are_taken_on_fewer_threads(blobs, monkeypatch):
+    busy, most, residuals = set(), [], gradients.residuals
+
+    def spy(*args):
+        busy.add(threading.get_ident())
+        time.sleep(0.002)
+        most.append(len(busy))
+        busy.discard(threading.get_ident())
+        return residuals(*args)
+
+    monkeypatch.setattr(gradients, "residuals", spy)
+    monkeypatch.setattr("refimpl_common.blocks.SUMS_SHARE", 0)
+    fit(*blobs(9000, 70))
+    assert max(most) == 1

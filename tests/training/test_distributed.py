@@ -46,6 +46,7 @@ def test_torchrun_workers_train_as_one_process(tmp_path, workers):
         assert found["from a file"] == found["resumed"]
         assert "of the budget remains" in found["file spent"]
         assert "worker 1 has a budget file that worker 0 does not" in found["file unseen"]
+        assert "BLAS 1. They would round differently" in found["unlike"]
         assert "hold the same rows" in found["same rows"]
         assert "differ in their steps: 1 and 2" in found["settings"]
         assert "in their width: 7, not 8" in found["width"]

@@ -57,6 +57,11 @@ def full_disk():
         return failure(lambda: fit(model(), *data(), checkpoint=f"{sys.argv[1]}/full"))
 
 
+def unlike():
+    with mock.patch("refimpl.training.job.host_libraries", return_value=f"BLAS {rank}"):
+        return failure(lambda: fit(model(), *data()))
+
+
 x, y, people = data()
 shared = Budget.open(f"{sys.argv[1]}/budget")
 report(
@@ -76,6 +81,7 @@ report(
         "from a file": resumed(shared, "paid"),
         "file spent": failure(lambda: fit(model(budget=shared), *data())),
         "file unseen": failure(lambda: fit(model(budget=shared if rank else None), *data())),
+        "unlike": unlike(),
         "full disk": full_disk(),
         "same rows": failure(lambda: model().fit(*data(), distributed="torch")),
         "settings": failure(lambda: fit(model(steps=1 + rank), *data())),

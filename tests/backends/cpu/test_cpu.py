@@ -79,14 +79,36 @@ def test_with_no_folder_to_write_to_a_kernel_is_compiled_in_memory(monkeypatch):
     assert values == 7
 
 
+def test_a_damaged_cache_is_mended_and_no_other_cpu_shares_it(tmp_path, monkeypatch):
+    from refimpl_cpu.compiler import loop, writes
+
+    def fill(values):
+        values[0] = 7
+
+    def files_after_a_call():
+        loop(writes("int32", 1))(fill)(values := np.zeros(1, np.int32))
+        assert values == 7
+        return {path: path.stat().st_size for path in tmp_path.rglob("*.nb?")}
+
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    for path in files_after_a_call():
+        path.write_bytes(b"")
+        assert all(files_after_a_call().values())
+    monkeypatch.setattr("refimpl_cpu.compiler._TARGET", "another CPU")
+    assert sum(path.suffix == ".nbi" for path in files_after_a_call()) == 2
+
+
 def refuse(*_):
     raise PermissionError
 
 
-def test_without_numba_the_reference_runs_and_says_so():
-    done = python("-c", "import sys; sys.modules['numba'] = None" + FIT)
+@pytest.mark.parametrize(
+    "cause", ["sys.modules['numba'] = None", "os.environ['NUMBA_DISABLE_JIT'] = '1'"]
+)
+def test_without_numba_the_reference_runs_and_says_so(cause):
+    done = python("-c", f"import os, sys; {cause}{FIT}")
     backend, _, score = done.stdout.splitlines()
-    assert done.stderr.count("numba cannot be imported") == 1
+    assert done.stderr.count("numba cannot be used") == 1
     assert backend == "reference (numpy)"
     assert float(score) == pytest.approx(float(python("-c", FIT).stdout.split()[-1]), abs=0.01)
 
@@ -171,3 +193,19 @@ def test_bad_sparse_rows_are_refused_by_name_and_cost_nothing(words):
     ):
         model.fit([(x[:20], y[:20]), (x[20:], y[20:])])
     assert budget.spent == 0
+
+
+def test_a_strong_signal_does_not_make_descent_on_sparse_rows_overshoot():
+    """Few classes, and categories that many rows share."""
+    rng = np.random.default_rng(0)
+    cells = np.minimum(rng.geometric(0.6, (30_000, 10)) - 1, 7) + 8 * np.arange(10)
+    y = rng.normal(size=80)[cells].sum(axis=1) + 2 * rng.logistic(size=len(cells)) > 0
+    x = scipy.sparse.csr_array(
+        (np.ones(cells.size), cells.ravel(), 10 * np.arange(len(y) + 1)), (len(y), 2100)
+    )
+    model = PrivateClassifier(30, classes=[False, True], random_state=0)
+    narrow = x[:, :80].toarray()
+    assert (
+        model.fit(x, y).score(x[:5000], y[:5000])
+        > model.fit(narrow, y).score(narrow[:5000], y[:5000]) - 0.01
+    )
