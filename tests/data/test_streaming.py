@@ -207,7 +207,7 @@ def test_matrices_that_cannot_fit_are_refused_at_the_first_batch(method, monkeyp
         estimator.fit(source)
         estimator.set_params(classes=range(2000), budget=Budget(2, 1e-5))
         read.clear()
-    with pytest.raises(MemoryError, match=r"'adam'.* at most 2,128|can be at most 4,166,666"):
+    with pytest.raises(MemoryError, match=r"'adam'.* at most 2,095|can be at most 4,036,458"):
         estimator.fit(source)
     assert (read, estimator.budget.spent) == ([0], 0)
 
