@@ -6,6 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -37,11 +38,13 @@ def million_rows(setup: Setup) -> None:
             vectors = pa.FixedSizeListArray.from_arrays(x.ravel(), WIDTH)
             table = pa.table({"embedding": vectors.cast(pa.list_(pa.float32())), "label": y})
             pq.write_table(table, shards / f"{i}.parquet")
-        for flags in ("", "--no-scratch"):
-            runs = [("now", shards / "0.parquet"), (RELEASE, shards), ("now", shards)]
-            small, then, large = (
-                _train(sources[v], Path(name, "model"), flags, d) for v, d in runs
-            )
+        runs = [("now", shards / "0.parquet"), (RELEASE, shards), ("now", shards)]
+        for flags, rounds in (("", 3), ("--no-scratch", 1)):
+            found = [
+                [_train(sources[v], Path(name, "model"), flags, d) for v, d in runs]
+                for _ in range(rounds)
+            ]
+            small, then, large = np.median(found, axis=0)
             sizes = (text for run in (small, large) for text in (f"{run[0]:.1f}", f"{run[1]:.0f}"))
             row(
                 [

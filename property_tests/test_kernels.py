@@ -57,6 +57,7 @@ def arguments(rows, width, classes, seed):
         "integer_product": (rounded.q, bytes_.T),
         "overconfidence": logits,
         "pair_products": (rounded.q if seed & 1 else np.asfortranarray(rounded.q),),
+        "person_squares": (rounded.q.T, pair_products(rounded.q, min(rows, 7)).astype(np.int32)),
         "product": (w, x.T),
         "rescaled": (rounded.q, rng.integers(2**15 + 1, size=rows, dtype=np.int32), rounded.phases),
         "residuals": sigmoids if seed & 1 else (*logits, 0.7, None),
@@ -222,6 +223,9 @@ DEFINITIONS = {
     "newton_step": ridge_solutions,
     "overconfidence": overconfidence,
     "pair_products": pair_products,
+    "person_squares": lambda r, pairs: np.einsum(
+        "pij,pij->p", pair_products(r.T, pairs.shape[1]), pairs
+    ),
     "precondition": preconditioned,
     "product": lambda a, b: np.einsum("ik,kj", a, b),
     "rescaled": lambda q, factors, phases: q * factors[:, None] / 2**15,

@@ -229,6 +229,9 @@ class Blocks:
             )
 
         for batch in self._source.batches():
+            if self._is_block(batch) and not used:
+                yield Batch(batch.x, self._labels(batch.y), batch.groups)
+                continue
             start = 0
             while start < len(batch.x):
                 rows, *columns = batch.rows(start, start := start + self.size - used)
@@ -242,6 +245,11 @@ class Blocks:
                     parts, used = [], 0
         if used:
             yield block()
+
+    def _is_block(self, batch: Batch) -> bool:
+        """What comes back from scratch space is a copy already."""
+        is_own = self.scratch is not None and self.any_shape and not self.stats.sparse
+        return is_own and self.size // 2 <= len(batch.x) <= 2 * self.size
 
     def _labels(self, y: Array) -> Array:
         if self.stats.multilabel:

@@ -21,6 +21,7 @@ _COMPILED = (
     "integer_product",
     "overconfidence",
     "pair_products",
+    "person_squares",
     "rescaled",
     "residuals",
     "round_rows",

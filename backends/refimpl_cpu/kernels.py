@@ -22,6 +22,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "integer_product": _by_storage(products.integer_product, sparse.integer_product),
     "overconfidence": residuals.overconfidence,
     "pair_products": _by_storage(products.pair_products, sparse.pair_products),
+    "person_squares": products.person_squares,
     "rescaled": rounding.rescaled,
     "residuals": residuals.residuals,
     "round_rows": _by_storage(rounding.round_rows, sparse.round_rows),

@@ -61,11 +61,14 @@ def square_norms(v: Array) -> Array:
 
 def pair_products(v: Array, *, seats: int) -> Array:
     pairs = np.empty((len(v) // seats, seats, seats), np.int32)
-    by_rows = v.strides[1] == 1 and v.shape[1] > 1
-    _pair_products(
-        v if by_rows else row_major(v.T), by_rows, aligned(seats + 1, LANES, np.int32), pairs
-    )
+    _pair_products(row_major(v), pairs)
     return pairs
+
+
+def person_squares(r: Array, pairs: Array) -> Array:
+    squares, band = np.zeros(len(pairs), np.int64), np.empty((pairs.shape[1] + 1, LANES), np.int32)
+    _person_squares(row_major(r), pairs, band, squares)
+    return squares
 
 
 def _buffers(rows: int, columns: int) -> tuple[Array, Array]:
@@ -166,30 +169,35 @@ def _square_norms(v: Array, by_rows: bool, squares: Array) -> None:
             store(squares, 0, i, minimum(load(squares, 0, i) + entries * entries, FLOAT32_INTEGERS))
 
 
-@loop(reads("int8"), "boolean", writes("int32"), writes("int32", 3))
-def _pair_products(v: Array, by_rows: bool, band: Array, pairs: Array) -> None:
+@loop(reads("int8"), writes("int32", 3))
+def _pair_products(v: Array, pairs: Array) -> None:
     people, seats, _ = pairs.shape
-    if by_rows:
-        for i in range(people * seats):
-            person, seat = divmod(i, seats)
-            for apart in range(seats - seat):
-                total = integers(0)
-                for j in range(0, v.shape[1], LANES):
-                    total += load(v, i, j) * load(v, i + apart, j)
-                pairs[person, seat, seat + apart] = pairs[person, seat + apart, seat] = lane_sum(
-                    total
-                )
-        return
-    for i in range(0, people * seats, LANES):  # each lane is a row, and meets those that follow it
-        for nearer in range(0, seats, 2):
+    for i in range(people * seats):
+        person, seat = divmod(i, seats)
+        for other in range(seat, seats):
+            total = integers(0)
+            for j in range(0, v.shape[1], LANES):
+                total += load(v, i, j) * load(v, i + other - seat, j)
+            pairs[person, seat, other] = pairs[person, other, seat] = lane_sum(total)
+
+
+@loop(reads("int8"), reads("int32", 3), writes("int32"), writes("int64", 1))
+def _person_squares(r: Array, pairs: Array, band: Array, squares: Array) -> None:
+    """Each lane is a row, and line d of `band` is its product with the row d further on."""
+    people, seats, _ = pairs.shape
+    person = seat = 0
+    for i in range(0, people * seats, LANES):
+        for d in range(0, seats, 2):
             near, far = integers(0), integers(0)
-            for k in range(len(v)):
-                entries = load(v, k, i)
-                near += entries * load(v, k, i + nearer)
-                far += entries * load(v, k, i + nearer + 1)
-            store(band, nearer, 0, near)
-            store(band, nearer + 1, 0, far)
+            for k in range(len(r)):
+                entries = load(r, k, i)
+                near += entries * load(r, k, i + d)
+                far += entries * load(r, k, i + d + 1)
+            store(band, d, 0, near)
+            store(band, d + 1, 0, far)
         for lane in range(min(LANES, people * seats - i)):
-            person, seat = divmod(i + lane, seats)
-            for other in range(seat, seats):
-                pairs[person, seat, other] = pairs[person, other, seat] = band[other - seat, lane]
+            total = 0
+            for d in range(1, seats - seat):
+                total += band[d, lane] * pairs[person, seat, seat + d]
+            squares[person] += 2 * total + band[0, lane] * pairs[person, seat, seat]
+            person, seat = (person, seat + 1) if seat + 1 < seats else (person + 1, 0)

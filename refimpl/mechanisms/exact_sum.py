@@ -220,8 +220,7 @@ def people_sum(r: Array, rows: Rounded, runs: Sequence[tuple[slice, Array]]) -> 
     step, by_row = multiple_step(runs[0][1].shape[1]), []
     for span, pairs in runs:
         own, (people, seats, _) = r[:, span], pairs.shape
-        products = pair_products(own.mT, seats=seats) * pairs  # each is at most B²
-        steps = _multiples(xp.sum(products, axis=(1, 2), dtype=xp.int64), step, _DIGIT)
+        steps = _multiples(person_squares(own, pairs), step, _DIGIT)
         gap = xp.zeros(own.shape[1] - people * seats, dtype=xp.int64, device=device(r))
         by_row += [xp.repeat(steps, seats), gap]
     both = integer_product(digits(r, xp.astype(xp.concat(by_row), xp.int32)), rows.q)
@@ -290,6 +289,13 @@ def pair_products(v: Array, *, seats: int) -> Array:
     xp, people = array_namespace(v), v.shape[0] // seats
     runs = xp.reshape(xp.astype(v[: people * seats, :], xp.float32), (people, seats, v.shape[1]))
     return xp.astype(runs @ runs.mT, xp.int32)
+
+
+@kernel
+def person_squares(r: Array, pairs: Array) -> Array:
+    """In int64, each person's Σᵢⱼ (rᵢ·rⱼ) · pairsᵢⱼ, where no product is above B²."""
+    xp = array_namespace(r)
+    return xp.sum(pair_products(r.mT, seats=pairs.shape[1]) * pairs, axis=(1, 2), dtype=xp.int64)
 
 
 @kernel
