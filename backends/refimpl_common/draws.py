@@ -49,10 +49,10 @@ class Draws:
         self.begin()
         return task.result()
 
-    def skip(self, position: int) -> None:
-        """Pass over a release that a checkpoint holds. They come before any that is drawn."""
+    def skip(self, position: int, count: int) -> None:
+        """Pass over `count` sums that a checkpoint holds. They come before any that is drawn."""
         skip_to(self._key, position)
-        if self._planned:
+        for _ in range(min(count, len(self._planned))):
             self._planned.popleft()
 
     def _depth(self, draw: Draw) -> int:

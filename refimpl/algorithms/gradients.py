@@ -14,7 +14,7 @@ from refimpl.algorithms.rows import Rows, Total, weight
 from refimpl.dispatch import Array, kernel
 from refimpl.linear.softmax import sigmoid
 from refimpl.mechanisms.exact_sum import Rounded, integer_product, outer_products
-from refimpl.mechanisms.releases import Accountant
+from refimpl.mechanisms.releases import Accountant, Draw
 
 ROW_NORM = 0.5
 """A person's rows are clipped to this first, which then stands for the person's bound. Rows that
@@ -39,7 +39,8 @@ def noisy_gradients(
     """
     gradient = outer_products(residuals_at, (rows.classes, rows.width), clips_people=True)
     row_norm, unspent = ROW_NORM if rows.grouped or rows.multilabel else max_norm, iter(shares)
-    accountant.expect(gradient.shape, gradient.bound * weight(rows), shares)
+    scales = (accountant.integer_scale(gradient.bound * weight(rows), share) for share in shares)
+    accountant.expect(Draw(gradient.shape, scale) for scale in scales)
 
     def release(w: Array, factor: float = 1.0) -> Array:
         exact = total(gradient, *round_weights(w, factor), row_norm, offsets)

@@ -108,19 +108,21 @@ def direction(
     rows: Rows, total: Total, accountant: Accountant, w: Array, orders: Any, ridge: float
 ) -> Array:
     """(H + λI)⁻¹g for every class. `orders` are the payments for this step's H and g."""
-    alpha, directions = negative_weight(rows.classes), []
+    alpha, parts = negative_weight(rows.classes), []
     bytes_, scale = round_weights(w, 1.0)
     for some in class_ranges(rows):
         model = bytes_[some.start : some.stop, :], scale
         hessians = one_vs_rest(curved_rows, (rows.width,) * 2, some, rows.classes, alpha)
         gradients = one_vs_rest(errors, (rows.width,), some, rows.classes, alpha)
-        parts = orders[0](total(hessians, *model)), orders[1](total(gradients, *model, some.start))
-        directions.append(
-            accountant.publish(
-                "class Hessians and gradients", parts, lambda h, g: solve_ridge(h, g, ridge)
-            )
-        )
-    return array_namespace(w).concat(directions)
+        sums = total(hessians, *model), total(gradients, *model, some.start)
+        parts.append([order(exact) for order, exact in zip(orders, sums, strict=True)])
+    accountant.expect(order.draw for part in parts for order in part)
+
+    def solved(hessians: Array, gradients: Array) -> Array:
+        return solve_ridge(hessians, gradients, ridge)
+
+    name = "class Hessians and gradients"
+    return array_namespace(w).concat([accountant.publish(name, part, solved) for part in parts])
 
 
 def negative_weight(classes: int) -> Fraction:
@@ -153,12 +155,6 @@ def curved_rows(rows: Rounded, w: Array, scale: Array) -> Iterator[Array]:
     return (weighted_rows(rows, curvatures[k, :]) for k in range(w.shape[0]))
 
 
-def errors(rows: Rounded, w: Array, scale: Array, first: int) -> Iterator[Array]:
-    """For each class from `first` on, the r for which r q is (p − y) x, with B for 1."""
-    r = _errors(rows, w, scale, first)
-    return (r[k, :] for k in range(w.shape[0]))
-
-
 def _probabilities(rows: Rounded, w: Array, scale: Array) -> Array:
     return sigmoid(logits(integer_product(w, rows.q.mT), rows, scale) + LOGIT_OFFSET)
 
@@ -170,7 +166,8 @@ def _curvatures(rows: Rounded, w: Array, scale: Array) -> Array:
 
 
 @compiled
-def _errors(rows: Rounded, w: Array, scale: Array, first: int) -> Array:
+def errors(rows: Rounded, w: Array, scale: Array, first: int) -> Array:
+    """For each class from `first` on, the r for which r q is (p − y) x, with B for 1."""
     xp, longest = array_namespace(w), longest_entries(rows)
     classes = xp.arange(w.shape[0], dtype=xp.int32, device=device(w))
     y = xp.astype(classes[:, None] == rows.labels - first, scale.dtype)

@@ -15,12 +15,13 @@ and on the kernels in this file being exact.
 With groups, one person moves a sum by at most `PERSON` times that: see `person_sum`.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from array_api_compat import array_namespace, device
+from array_api_compat import array_namespace, device, is_writeable_array
 
 from refimpl.dispatch import Array, compiled, kernel
 
@@ -151,40 +152,59 @@ def gram_matrix(propose: Callable[..., Array], width: int) -> Sum:
 
 
 def one_vs_rest(
-    propose: Callable[..., Iterable[Array]],
+    propose: Callable[..., Any],
     shape: tuple[int, ...],
     classes: range,
     num_classes: int,
     alpha: Fraction,
 ) -> Sum:
     """For each of some `classes`, Σ r q if `shape` is a vector's, and else Σ g gᵀ. A row counts
-    `alpha` times as much in a class that is not its own. `propose` gives each class's r or g.
+    `alpha` times as much in a class that is not its own. `propose` gives a line of r for each
+    class, or yields each one's g.
 
     Each class's term is checked alone, so the bound is that of all `num_classes` together.
     """
     own, other = alpha.denominator, alpha.numerator
 
-    def sums(term: Array, rows: Rounded) -> Callable[[Array], Array]:
-        xp = array_namespace(term)
-        if len(shape) == 2:
-            kept = fits(term, _where_present(rows, BOUND))
-            return lambda members: integer_gram(term, kept & members)
-        r = checked(term[None, :], rows.limits)
-        return lambda members: integer_product(r * xp.astype(members, r.dtype), rows.q)[0, :]
+    def weighted(over: Callable[[Array], Array], members: Array) -> Array:
+        xp = array_namespace(members)
+        total = xp.astype(over(members), xp.int64)
+        if other:
+            total *= own
+            total += other * xp.astype(over(~members), xp.int64)
+        return total
 
-    def add(terms: Iterable[Array], rows: Rounded) -> Array:
-        xp, totals = array_namespace(rows.q), []
-        for k, term in zip(classes, terms, strict=True):
-            over, members = sums(term, rows), rows.labels == k
-            total = xp.astype(over(members), xp.int64)
-            if other:
-                total *= own
-                total += other * xp.astype(over(~members), xp.int64)
-            totals.append(total)
-        return xp.stack(totals)
+    def vectors(r: Array, rows: Rounded) -> Array:
+        xp = array_namespace(r)
+        r = xp.reshape(
+            checked(xp.reshape(r, (1, -1)), xp.tile(rows.limits, (len(classes),))), r.shape
+        )
+        numbers = xp.arange(classes.start, classes.stop, dtype=xp.int32, device=device(r))
+        members = numbers[:, None] == rows.labels
+        return weighted(lambda some: integer_product(r * xp.astype(some, r.dtype), rows.q), members)
 
-    bound = BOUND * math.sqrt(own**2 + other**2 * (num_classes - 1))
-    return Sum(propose, add, (len(classes), *shape), bound, symmetric=len(shape) == 2)
+    def matrices(terms: Iterable[Array], rows: Rounded) -> Array:
+        def of(k: int, g: Array) -> Array:
+            kept = fits(g, _where_present(rows, BOUND))
+            return weighted(lambda some: integer_gram(g, kept & some), rows.labels == k)
+
+        return _stacked(itertools.starmap(of, zip(classes, terms, strict=True)), len(classes))
+
+    bound, symmetric = BOUND * math.sqrt(own**2 + other**2 * (num_classes - 1)), len(shape) == 2
+    return Sum(
+        propose, matrices if symmetric else vectors, (len(classes), *shape), bound, symmetric
+    )
+
+
+def _stacked(parts: Iterator[Array], count: int) -> Array:
+    """As `stack`, but where arrays can be written to, it holds one part at a time."""
+    xp = array_namespace(first := next(parts))
+    if not is_writeable_array(first):
+        return xp.stack([first, *parts])
+    stack = xp.empty((count, *first.shape), dtype=first.dtype, device=device(first))
+    for k, part in enumerate(itertools.chain([first], parts)):
+        stack[k, ...] = part
+    return stack
 
 
 def _where_present(rows: Rounded, limit: int) -> Array:

@@ -113,7 +113,9 @@ class Noise:
 @compiled
 def in_units(noisy: Array, unit: float, like: Array) -> Array:
     """The integers have met the noise before they meet a float."""
-    return array_namespace(noisy).astype(noisy, like.dtype) * unit
+    value = array_namespace(noisy).astype(noisy, like.dtype)
+    value *= unit
+    return value
 
 
 class Accountant:
@@ -147,9 +149,9 @@ class Accountant:
             )
         return scale
 
-    def expect(self, shape: tuple[int, ...], bound: float, shares: Iterable[float]) -> None:
-        """Announce the next releases. Their noise depends on no row, so it may be drawn early."""
-        self._noise.expect(Draw(shape, self.integer_scale(bound, share)) for share in shares)
+    def expect(self, draws: Iterable[Draw]) -> None:
+        """Announce the next releases' noise. It depends on no row, so it may be drawn early."""
+        self._noise.expect(draws)
 
     def release(self, name: str, total: ExactSum, sensitivity: float, share: float) -> Array:
         """The noisy sum, in units in which its bound is `sensitivity`."""

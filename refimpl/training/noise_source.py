@@ -47,7 +47,7 @@ class NoiseSource(Noise):
         self, name: str, spent: float, orders: Sequence[Order], use: Callable[..., Array]
     ) -> Array:
         """On every worker, after one all-reduce for each sum."""
-        if (values := self._replay(name, spent)) is not None:
+        if (values := self._replay(name, spent, len(orders))) is not None:
             return constant(values, orders[0].total.like)
         if self._workers.is_leader:
             self._draws.begin(order.draw for order in orders)
@@ -102,7 +102,7 @@ class NoiseSource(Noise):
             self._checkpoint.record(self._index - 1, name, spent, self._draws.position, values)
             self._payment.commit()
 
-    def _replay(self, name: str, spent: float) -> Array | None:
+    def _replay(self, name: str, spent: float, sums: int) -> Array | None:
         """Move on to the next release, and return it if the checkpoint holds it."""
         index, self._index = self._index, self._index + 1
         if index >= self._recorded:
@@ -113,7 +113,7 @@ class NoiseSource(Noise):
             assert self._checkpoint is not None
             values, position = self._checkpoint.replay(index, name, spent)
             self._payment.commit()
-            self._draws.skip(position)
+            self._draws.skip(position, sums)
             return values
 
         return self._workers.from_leader(read)
