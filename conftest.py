@@ -116,7 +116,7 @@ def blobs():
     return make
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="class")  # for one test function, and all of its examples
 def device_code():
     """torch and JAX run their accelerators' code on the CPU, in blocks of 256 rows."""
     with pytest.MonkeyPatch.context() as patch:

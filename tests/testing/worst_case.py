@@ -41,8 +41,10 @@ def audit_method(method, epsilon, runs, confidence=0.95, **settings):
 @contextmanager
 def noise_times(factor):
     """Every release gets other noise than its accountant records."""
-    draw = releases.Draw
-    with mock.patch.object(
-        releases, "Draw", lambda shape, scale, *rest: draw(shape, scale * factor, *rest)
-    ):
+    make = releases.Draw.make
+
+    def scaled(draw, generator):
+        return make(draw._replace(scale=draw.scale * factor), generator)
+
+    with mock.patch.object(releases.Draw, "make", scaled):
         yield
