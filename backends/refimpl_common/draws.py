@@ -42,7 +42,7 @@ class Draws:
             self._begun.append((draw, self._threads.start(make) if is_large else Task(make)))
 
     def take(self, draw: Draw) -> Array:
-        self.begin([draw])
+        """The next one that was begun, which must be `draw`."""
         planned, task = self._begun.popleft()
         if planned != draw:
             raise RuntimeError(f"the noise was drawn for {planned}, not for {draw}")

@@ -94,6 +94,4 @@ def _in_turn(devices: list[Blocks], again: bool) -> Iterator[tuple[int, Rounded]
 
 
 def _beside(value: Array, like: Array) -> Array:
-    if isinstance(like, np.ndarray) or not is_array_api_obj(value):
-        return value
-    return backend_of(like).placement.move(value, like)
+    return backend_of(like).placement.move(value, like) if is_array_api_obj(value) else value

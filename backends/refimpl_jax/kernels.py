@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
 import jax
@@ -21,7 +20,6 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "encode_rows": encode_rows,
     "square_sums": clipping.square_sums,
 }
-_PANELS = 3
 
 
 def tuned(body: Callable[..., Array]) -> Callable[..., Array]:
@@ -67,20 +65,6 @@ def integer_product(a: Array, b: Array) -> Array:
 
 
 KERNELS["integer_product"] = compiled(integer_product)
-
-
-@tuned
-def gram(x: Array, weights: Array) -> Array:
-    """By panels of the upper triangle alone."""
-    width = x.shape[1]
-    edges = sorted({width * i // _PANELS for i in range(_PANELS + 1)})
-    upper = jnp.concatenate(
-        [
-            jnp.pad((x.T[start:stop] * weights) @ x[:, start:], ((0, 0), (start, 0)))
-            for start, stop in pairwise(edges)
-        ]
-    )
-    return jnp.where(jnp.tri(width, dtype=bool), upper.T, upper)
 
 
 @tuned

@@ -45,7 +45,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
-from array_api_compat import array_namespace, device
+from array_api_compat import array_namespace
 
 from refimpl.algorithms import private_descent
 from refimpl.algorithms.private_descent import Descent, Head, Options, Plan, zero_weights
@@ -62,9 +62,10 @@ from refimpl.algorithms.rounding import (
 from refimpl.algorithms.rows import Rows, Total, weight
 from refimpl.dispatch import Array, compiled
 from refimpl.linear.algebra import solve_ridge
-from refimpl.linear.softmax import sigmoid
-from refimpl.mechanisms.exact_sum import BOUND, Rounded, integer_product, one_vs_rest
+from refimpl.linear.softmax import one_hot, sigmoid
+from refimpl.mechanisms.exact_sum import Rounded, integer_product, one_vs_rest
 from refimpl.mechanisms.releases import Accountant
+from refimpl.mechanisms.sanitizer import class_spread
 
 STEPS = 3
 HESSIAN_SHARE = 0.1
@@ -79,8 +80,10 @@ PART_ENTRIES = 2**22
 def fit(rows: Rows, accountant: Accountant, options: Options) -> Head:
     # These sums have the largest bound, so this refuses too much noise before any is made.
     alpha = negative_weight(rows.classes)
-    bound = BOUND * weight(rows) * alpha.denominator * spread_of(rows.classes)
-    accountant.integer_scale(bound, HESSIAN_SHARE / (options.steps or STEPS))
+    gradients = one_vs_rest(errors, (rows.width,), range(rows.classes), rows.classes, alpha)
+    accountant.integer_scale(
+        gradients.bound * weight(rows), HESSIAN_SHARE / (options.steps or STEPS)
+    )
     return private_descent.fit(rows, accountant, options, descend)
 
 
@@ -131,7 +134,7 @@ def negative_weight(classes: int) -> Fraction:
 
 
 def spread_of(classes: int) -> float:
-    return math.sqrt(1 + negative_weight(classes) ** 2 * (classes - 1))
+    return class_spread(negative_weight(classes), classes)
 
 
 def safe_ridge(scale: float, width: int, count: float) -> float:
@@ -162,15 +165,14 @@ def _probabilities(rows: Rounded, w: Array, scale: Array) -> Array:
 @compiled
 def _curvatures(rows: Rounded, w: Array, scale: Array) -> Array:
     p = _probabilities(rows, w, scale)
-    return array_namespace(w).abs(4 * p * (1 - p))
+    return 4 * p * (1 - p)
 
 
 @compiled
 def errors(rows: Rounded, w: Array, scale: Array, first: int) -> Array:
     """For each class from `first` on, the r for which r q is (p − y) x, with B for 1."""
     xp, longest = array_namespace(w), longest_entries(rows)
-    classes = xp.arange(w.shape[0], dtype=xp.int32, device=device(w))
-    y = xp.astype(classes[:, None] == rows.labels - first, scale.dtype)
+    y = one_hot(rows.labels - first, w.shape[0], like=scale).mT
     r = dithered(
         (_probabilities(rows, w, scale) - y) * longest, rows.phases + first % PHASES * GOLDEN
     )

@@ -47,7 +47,12 @@ def raw_batches(
     whole = {"y": _sliceable(y), "groups": _sliceable(groups)}
     first = 0
     is_whole = isinstance(X, np.ndarray) or sparse.is_sparse(X)
-    items = [X] if sparse.is_sparse(X) else _slices(X) if is_whole else X() if callable(X) else X
+    if sparse.is_sparse(X):  # which is sliced below, as a sparse batch is
+        items: Iterable[Any] = [X]
+    elif is_whole:
+        items = _slices(X)
+    else:
+        items = X() if callable(X) else X
     for item in items:
         parts = _parts(item)
         if isinstance(parts[0], str) or (is_list(parts[0]) and _starts_with_text(parts[0])):
@@ -89,9 +94,12 @@ def _in_slices(batch: Batch, first_row: int, keep_sparse: bool) -> Iterator[tupl
     for name, values in zip(("y", "groups"), batch[1:], strict=True):
         if values is not None and _length(values) != batch.x.shape[0]:
             raise inputs.mismatch(batch.x.shape[0], name, _length(values))
+    if keep_sparse:
+        if batch.x.shape[0]:
+            yield first_row, batch._replace(x=sparse.CompressedRows.of(batch.x, first_row))
+        return
     start = 0
-    whole = [sparse.CompressedRows.of(batch.x, first_row)] if keep_sparse else []
-    for x in filter(len, whole) if keep_sparse else _slices(batch.x):
+    for x in _slices(batch.x):
         stop = start + x.shape[0]
         columns = (None if values is None else _read(values, start, stop) for values in batch[1:])
         yield first_row + start, Batch(x, *columns)

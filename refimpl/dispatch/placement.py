@@ -18,7 +18,7 @@ class Placement:
 
     def move(self, x: Array, like: Array) -> Array:
         """The whole of `x` on each device of `like`. Both are this library's arrays."""
-        return x if x is like or device(x) == device(like) else to_device(x, device(like))
+        return x if device(x) == device(like) else to_device(x, device(like))
 
     def concat(self, parts: list[Array]) -> Array:
         """Along the first axis, and split as the parts are if they agree."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Literal
 
 from refimpl import checks
@@ -113,8 +114,13 @@ class Sanitizer(SanitizerBase):
         super()._check_settings()
 
 
+def class_spread(negative_weight: float | Fraction, num_classes: int) -> float:
+    """The norm of a row's weights over all the classes."""
+    return math.sqrt(1 + negative_weight**2 * (num_classes - 1))
+
+
 def sensitivities(sanitizer: Sanitizer) -> tuple[float, float]:
     """Of all the classes' Hessians together, and of their gradients."""
-    spread = math.sqrt(1 + sanitizer.negative_weight**2 * (sanitizer.num_classes - 1))
+    spread = class_spread(sanitizer.negative_weight, sanitizer.num_classes)
     norm = float(sanitizer.max_norm or math.inf)
     return spread * norm * norm / 4, spread * norm
