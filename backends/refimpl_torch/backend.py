@@ -8,6 +8,7 @@ from torch._C import _functorch
 
 from refimpl.dispatch import Backend
 from refimpl.dispatch.placement import Placement
+from refimpl_torch.fusion import unfused
 from refimpl_torch.kernels import KERNELS
 from refimpl_torch.precision import coarse_dtype, full_precision
 from refimpl_torch.process_group import process_group
@@ -28,6 +29,11 @@ def _free_memory(x: torch.Tensor) -> float | None:
     module = torch.get_device_module(x.device)
     cached = module.memory_reserved(x.device) - module.memory_allocated(x.device)
     return float(module.mem_get_info(x.device)[0] + cached)
+
+
+def _describe(x: torch.Tensor) -> str:
+    kind = torch.cuda.get_device_name(x.device) if x.is_cuda else x.device.type
+    return f"torch {torch.__version__} ({kind}{', unfused' * (x.device in unfused)})"
 
 
 def usable_device(name: Any) -> torch.device:
@@ -64,9 +70,7 @@ BACKEND = Backend(
     coarse_dtype=coarse_dtype,
     free_memory=_free_memory,
     shares_cpu_kernels=lambda x: x.device.type == "cpu",
-    describe=lambda x: (
-        f"torch ({torch.cuda.get_device_name(x.device) if x.is_cuda else x.device.type})"
-    ),
+    describe=_describe,
     placement=_Placement(),
     find_device=usable_device,
     random_state=lambda: torch.get_rng_state().numpy().tobytes(),

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+unfused: set[torch.device] = set()
+"""The devices on which compiling has failed. They round differently from those where it works."""
+
 
 def on_cuda(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Other devices run it an operation at a time."""
@@ -57,6 +60,7 @@ def _compiled(
         )
         program(*tensors)
     except RuntimeError as error:  # no Triton or C compiler, or too old a GPU
+        unfused.add(tensors[0].device)
         warnings.warn(
             f"torch.compile does not work here ({str(error).splitlines()[0]}), so each step "
             "runs unfused, which is slower",

@@ -99,8 +99,13 @@ def test_the_pass_between_the_products_compiles_whole_from_the_reference(device,
     assert (found.int() - KERNELS["residuals"](*given)).abs().float().mean() < 0.01
 
 
-def test_where_nothing_compiles_the_pass_runs_unfused_and_says_so():
+def test_where_nothing_compiles_the_pass_runs_unfused_and_says_so(monkeypatch):
     from refimpl_torch.fusion import fused
+
+    failed = set()
+    for module in ("fusion", "backend"):
+        monkeypatch.setattr(f"refimpl_torch.{module}.unfused", failed)
+    before = load_backend("torch").describe(torch.ones(1))
 
     def no_compiler(graph, inputs):
         raise RuntimeError("no Triton")
@@ -108,6 +113,8 @@ def test_where_nothing_compiles_the_pass_runs_unfused_and_says_so():
     with pytest.warns(RuntimeWarning, match="unfused"):
         found = fused(KERNELS["square_norms"], no_compiler)(torch.ones(2, 3, dtype=torch.int8))
     assert found.tolist() == [3, 3]
+    # Workers compare these names, so a fused one and an unfused one refuse each other.
+    assert load_backend("torch").describe(found) == before.replace(")", ", unfused)")
 
 
 def test_clipping_works_under_vmap():
