@@ -18,7 +18,12 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from refimpl import PrivateClassifier
-from refimpl.dispatch import load_backend, to_host
+from refimpl.algorithms import newton_sanitizer as newton
+from refimpl.algorithms.private_descent import overconfidence_at
+from refimpl.algorithms.rounding import Frame, round_weights
+from refimpl.algorithms.rows import WholeRows
+from refimpl.dispatch import backend_of, load_backend, to_host
+from refimpl.mechanisms.exact_sum import one_vs_rest, tally
 from refimpl.training.noise_source import NoiseSource
 
 pytestmark = pytest.mark.usefixtures("device_code")
@@ -96,13 +101,32 @@ def test_no_release_moves_by_more_than_its_sensitivity(
 
 
 def test_a_hostile_row_reaches_each_sensitivity(library, method, blobs):
-    """So the bounds waste no noise, and a fault of 4 % in one would show."""
+    """So the bounds waste no noise, and a fault of 3 % in one would show."""
     model = PrivateClassifier(1e5, classes=range(CLASSES), method=method, random_state=0, steps=3)
     x, y = blobs(ROWS + 1, WIDTH, CLASSES, offset=3)
     x[-1] = -x[:-1].mean(axis=0)
     moved = shifts(library, model, x, y, person=1, grouped=False)
     for name in moved.keys() - {"overconfidence", "class Hessians", "class gradients"}:
-        assert 0.96 < max(moved[name]) <= 1 + 1e-12, name
+        assert 0.97 < max(moved[name]) <= 1 + 1e-12, name
+
+
+def test_hostile_weights_reach_the_other_sensitivities(library):
+    """To within the rounding to int8, and never beyond."""
+    row, centre = library.array([[1]]), library.array([0])
+    undecided = library.array([[-newton.LOGIT_OFFSET, 0]] * 3)
+    wrong = library.array([[-1e3, 0], [1e3, 0], [5e2, 0]])
+    classes = range(3), 3, newton.negative_weight(3)
+    with backend_of(row).full_precision():
+        total = WholeRows(row, library.array([0], "int32"), 3).rounded(Frame(centre))
+        worst = [
+            total(
+                one_vs_rest(newton.curved_rows, (2, 2), *classes), *round_weights(undecided, 1.0)
+            ),
+            total(one_vs_rest(newton.errors, (2,), *classes), *round_weights(wrong, 1.0), 0),
+            total(tally(overconfidence_at, (5,), 5**0.5), *round_weights(wrong, 1.0)),
+        ]
+        for exact in worst:
+            assert 0.96 < np.linalg.norm(library.host(exact.take())) / exact.bound <= 1 + 1e-12
 
 
 SIZES = [1, 2, 3, 16, 17, 33, 64, 65, 300, 1024, 1100]

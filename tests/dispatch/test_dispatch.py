@@ -77,7 +77,8 @@ def test_fits_run_every_tuned_training_kernel(name, blobs, monkeypatch):
         PrivateClassifier(classes=range(3), backend=name, steps=1).fit(x, labels, np.arange(len(y)))
     RemovableClassifier(backend=name).fit(*blobs())
     RemovableClassifier("squared", backend=name).fit(*blobs())
-    assert called == set(tuned) - {"clip_examples", "square_sums", "encode_rows", "gram"}
+    RemovableClassifier(mechanism="guo", l2_reg=1e-2, backend=name).fit(*blobs()).forget([0])
+    assert called == set(tuned) - {"clip_examples", "square_sums", "encode_rows"}
     assert set(tuned) <= set(KERNELS)
 
 
