@@ -9,11 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import expit, softmax
 
-from refimpl import NoiseKey
+from refimpl import ConvergenceError, NoiseKey
 from refimpl.accounting import calibrate_mu
 from refimpl.algorithms import last_k_removal
 from refimpl.algorithms.last_k_removal import FeatureRows, Jacobian, Problem
-from refimpl.removal import ConvergenceError
 
 WIDTH, RADIUS = 3, 1e-5
 

@@ -1,10 +1,13 @@
 from . import accounting as accounting
 from . import dp_transfer as dp_transfer
 from .accounting import Budget, BudgetExceededError
+from .accounting.charges import PrivacyLeakWarning
+from .algorithms.descent_to_delete import ConvergenceError
 from .dispatch import show_backends, use_backend
 from .encoder import CodebookNoise, NoiseLayer, PrivacyEncoder, Shares
 from .explanation import explain
-from .io import export_onnx, load
+from .io.onnx import export_onnx
+from .io.saved import load
 from .io.text_codebook import TextCodebook
 from .io.text_files import read_sent, write_sent
 from .mechanisms import (
@@ -19,7 +22,6 @@ from .mechanisms import (
 )
 from .removal import (
     Certificate,
-    ConvergenceError,
     Lookup,
     RemovableClassifier,
     VerificationError,
@@ -27,7 +29,6 @@ from .removal import (
 )
 from .training import (
     Estimate,
-    PrivacyLeakWarning,
     PrivateClassifier,
     PrivateScore,
     WithNames,

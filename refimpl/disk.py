@@ -12,8 +12,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from pathlib import Path
 from typing import IO
 
-from filelock import FileLock
-
 if sys.platform != "win32":
     import fcntl
 
@@ -176,6 +174,8 @@ def _acquire(file: Path, stack: ExitStack, on_wait: Callable[[], None] | None) -
                     on_wait()
                 has_flock, on_wait = _flock(descriptor, wait=True), None
             if not has_flock:
+                from filelock import FileLock
+
                 stack.callback(_remove, lock)
                 stack.enter_context(FileLock(lock.with_suffix(".portable.lock")))
                 return

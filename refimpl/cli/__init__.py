@@ -21,16 +21,46 @@ from typing import Any
 import refimpl
 from refimpl.cli.output import note
 
-_FILES = {
-    **dict.fromkeys(("train", "demo"), "train"),
-    **dict.fromkeys(("predict", "evaluate"), "predict"),
-    **dict.fromkeys(("inspect", "verify"), "inspect"),
-    **dict.fromkeys(("add", "forget", "lookup", "keygen", "export"), "store"),
-    **dict.fromkeys(("check", "selftest", "vectors"), "check"),
-    "budget": "budget",
-    "encoder": "encoder",
+_COMMANDS = {
+    "train": {
+        "train": "Train a private model on a file, a folder of images or a store, or with "
+        "--removable a classifier that can forget.",
+        "demo": "Train and test on scikit-learn's digits, offline, by default at epsilon 1.",
+    },
+    "predict": {
+        "predict": "Print a model's answer for each row of a data file, or each image.",
+        "evaluate": "Measure a model on a labelled file. Only with --epsilon are the figures "
+        "private for it.",
+    },
+    "inspect": {
+        "inspect": "Show a model's guarantee and the releases or the ledger behind it, or explain "
+        "it in words.",
+        "verify": "Check a store against its rows, or an export against signed certificates.",
+    },
+    "store": {
+        "add": "Put new rows into a store and its model, and print the certificate.",
+        "forget": "Take rows out of a store and its model, and print the certificate.",
+        "lookup": "Show what a store holds of one id, and what has been published about it.",
+        "export": "Write a model to a file with no rows and no ids, for refimpl or for any ONNX "
+        "runtime.",
+    },
+    "keygen": {
+        "keygen": "Make a key that signs certificates, and the public key that checks them."
+    },
+    "check": {
+        "check": "Test an implementation against a subject's properties.",
+        "selftest": "Run refimpl's own property tests on a backend and a device of this machine.",
+        "vectors": "Write test vectors for other languages, as JSON and safetensors.",
+    },
+    "budget": {
+        "budget": "Create a privacy budget that processes share, or show what it has paid for.",
+    },
+    "encoder": {
+        "encoder": "Protect a client's text: send it through a codebook, train an encoder, or "
+        "audit the leak.",
+    },
 }
-"""The module that has each command under its name or, for a group, its `COMMANDS`."""
+"""Each module's commands, so that the help imports none. A group's module has `COMMANDS`."""
 _REFUSALS = (OSError, ValueError, TypeError, OverflowError, ImportError, MemoryError)
 
 
@@ -48,9 +78,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             return status
         except KeyboardInterrupt as error:
             return _failed(130, error, "interrupted")
-        except Exception as error:  # the library's own are looked up only now, which imports it
-            ours = refimpl.ConvergenceError, refimpl.BudgetExceededError
-            if not isinstance(error, _REFUSALS + ours):
+        except Exception as error:
+            is_refusal = isinstance(error, _REFUSALS)  # first, since naming the others imports them
+            if not is_refusal and not isinstance(
+                error, refimpl.BudgetExceededError | refimpl.ConvergenceError
+            ):
                 raise
             if isinstance(error, OSError) and error.filename:
                 return _failed(1, error, f"error: {error.filename}: {error.strerror}")
@@ -65,7 +97,7 @@ def _run(words: Sequence[str]) -> int:
     for flag, value in itertools.pairwise(words):
         if flag == "--sign" and not os.path.exists(value):
             raise ValueError("--sign takes the name of a key's file, and there is no such file")
-    args = _parser(words[0] if words else "").parse_args(words)
+    args = _parser(next((word for word in words if word[:1] != "-"), "")).parse_args(words)
 
     from refimpl.accounting.charges import noting_charges
 
@@ -81,33 +113,45 @@ def _run(words: Sequence[str]) -> int:
 
 
 def _parser(first_word: str) -> argparse.ArgumentParser:
-    """It imports only the command that is asked for, or all of them for the help."""
+    """It imports only the command that is asked for."""
     parser = argparse.ArgumentParser(
         prog="refimpl",
         description="Privacy on embeddings: train privately, forget rows, encode on the client.",
     )
-    parser.add_argument("--version", action="version", version=f"refimpl {refimpl.__version__}")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True)
-    wanted = [first_word] if first_word in _FILES else _FILES
-    for name in () if first_word == "--version" else wanted:
-        module = importlib.import_module(f"refimpl.cli.{_FILES[name]}")
-        if not hasattr(module, "COMMANDS"):
-            _add_command(commands, name, getattr(module, name))
-            continue
-        group = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        members = group.add_subparsers(dest="command", required=True)
-        for member, command in module.COMMANDS.items():
-            _add_command(members, member, command)
+    for file, summaries in _COMMANDS.items():
+        for name, about in summaries.items():
+            own = _subparser(commands, name, about)
+            if name != first_word:
+                continue
+            module = importlib.import_module(f"refimpl.cli.{file}")
+            if not hasattr(module, "COMMANDS"):
+                _attach(own, getattr(module, name))
+                continue
+            members = own.add_subparsers(dest="command", required=True)
+            for member, command in module.COMMANDS.items():
+                _attach(_subparser(members, member, command.run.__doc__), command)
     return parser
 
 
-def _add_command(commands: Any, name: str, command: Any) -> None:
-    about = command.run.__doc__
+def _subparser(commands: Any, name: str, about: str) -> Any:
     # An abbreviation that works today would break when a later flag shares it.
-    parser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+    return commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+
+
+def _attach(parser: argparse.ArgumentParser, command: Any) -> None:
     command.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
     parser.set_defaults(run=command.run, usage_error=parser.error)
+
+
+class _Version(argparse.Action):
+    """argparse's own would have every command look the version up."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(f"refimpl {refimpl.__version__}")
+        parser.exit()
 
 
 class _Closed(io.StringIO):

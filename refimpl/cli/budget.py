@@ -1,4 +1,4 @@
-"""Create a privacy budget that processes share, or show what it has paid for."""
+"""`budget create` and `budget show`."""
 
 import argparse
 from dataclasses import asdict

@@ -40,7 +40,6 @@ _TARGET = options.BACKEND, flag("--device", None, "such as cuda:1; default: cpu"
     flag("--timeout", "SECONDS", "of one call; default: 30", type=float),
 )
 def check(args: argparse.Namespace) -> int:
-    """Test an implementation against a subject's properties."""
     from refimpl import testing
     from refimpl.testing.conformance import properties_of
 
@@ -75,7 +74,6 @@ def _load(reference: str) -> Any:
 
 @command(*_TARGET, flag("-k", "EXPRESSION", "only the tests that match, as in pytest"))
 def selftest(args: argparse.Namespace) -> int:
-    """Run refimpl's own property tests on a backend and a device of this machine."""
     from refimpl.testing.target import CannotRun, Target
 
     if importlib.util.find_spec("pytest") is None:
@@ -121,7 +119,6 @@ def _run_pytest(args: argparse.Namespace, scratch: Path) -> int:
     flag("--dtype", None, "default: all three", nargs="+", choices=_DTYPES, default=_DTYPES),
 )
 def vectors(args: argparse.Namespace) -> None:
-    """Write test vectors for other languages, as JSON and safetensors."""
     from refimpl.testing.vectors import write_vectors
 
     if args.output.exists() and not args.output.is_dir():

@@ -28,7 +28,6 @@ from refimpl.training import Release
     switch("--explain", "say in plain words who is protected, how strongly, and what is not"),
 )
 def inspect(args: argparse.Namespace) -> None:
-    """Show a model's guarantee and the releases or the ledger behind it, or explain it in words."""
     model: Any
     if onnx.is_onnx(args.model):
         model = onnx.read_metadata(args.model)
@@ -169,7 +168,6 @@ def _span(values: list[float]) -> str:
     options.BACKEND,
 )
 def verify(args: argparse.Namespace) -> None:
-    """Check a store against its rows, or an export against signed certificates."""
     model = RemovableClassifier.load(args.store, backend=args.backend)
     entries, report = getattr(model, "ledger_", ()), model.removal_report_
     if not entries and args.public_key is None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from refimpl import Budget
+import refimpl
 from refimpl.dispatch import BACKEND_NAMES
 
 Flags = Callable[[Any], object]
@@ -14,7 +14,7 @@ Run = Callable[[argparse.Namespace], int | None]
 
 
 class Command(NamedTuple):
-    """Its help is the docstring of `run`, which may return an exit status."""
+    """`run` may return an exit status. In a group, its docstring is the help."""
 
     add_arguments: Flags
     run: Run
@@ -61,8 +61,8 @@ SEED = flag("--seed", None, "repeat a run; whoever knows the seed can subtract t
 SIGN = path("--sign", "KEY", "sign the certificate with this `keygen` file")
 
 
-def budget(args: argparse.Namespace, paying_for: Path) -> Budget | None:
-    return None if args.budget is None else Budget.open(args.budget, name=str(paying_for))
+def budget(args: argparse.Namespace, paying_for: Path) -> "refimpl.Budget | None":
+    return None if args.budget is None else refimpl.Budget.open(args.budget, name=str(paying_for))
 
 
 def given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:

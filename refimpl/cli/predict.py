@@ -47,7 +47,6 @@ def _thresholds(text: str) -> list[float]:
     options.DEVICE,
 )
 def predict(args: argparse.Namespace) -> None:
-    """Print a model's class for each row of a data file."""
     model = sources.open_model(args)
     source = sources.open_data_for(model, args, None, args.id, verbatim_ids=args.id is not None)
     if args.output:
@@ -101,7 +100,6 @@ def _format(args: argparse.Namespace) -> str:
     ),
 )
 def evaluate(args: argparse.Namespace) -> None:
-    """Measure a model on a labelled file. Only with --epsilon are the figures private for it."""
     if args.epsilon is not None:
         _evaluate_privately(args)
         return

@@ -8,8 +8,8 @@ from typing import Any
 
 from refimpl.cli import output
 from refimpl.dispatch.devices import embedder_device
-from refimpl.io import load
 from refimpl.io.embedder import DEFAULT_EMBEDDER, Embedder
+from refimpl.io.saved import load
 from refimpl.io.selection import Dialect, Selection
 from refimpl.io.source import Source, request_for
 from refimpl.linear.head import LinearClassifier, file_columns, is_multilabel

@@ -1,4 +1,4 @@
-"""The commands of a store: `add`, `forget`, `lookup`, `export` and `keygen`."""
+"""The commands of a store: `add`, `forget`, `lookup` and `export`."""
 
 import argparse
 from collections.abc import Iterator
@@ -39,7 +39,6 @@ _FOR_MACHINES = ("id_salts", "hidden_ids", "history_sha256")
     options.DEVICE,
 )
 def add(args: argparse.Namespace) -> None:
-    """Put new rows into a store and its model, and print the certificate."""
     with on_device(args.backend, args.device), _certifying(args) as model:
         new = new_classes(args.new_class, model.classes_)
         classes = np.union1d(model.classes_, new) if new else model.classes_
@@ -77,7 +76,6 @@ def _new_rows(args: argparse.Namespace, model: RemovableClassifier) -> Source:
     *_REQUEST,
 )
 def forget(args: argparse.Namespace) -> None:
-    """Take rows out of a store and its model, and print the certificate."""
     if args.ids is None:
         options.refuse(args, ("id",), "names a column of the file that --ids gives")
     with _certifying(args) as model:
@@ -136,7 +134,6 @@ def _show_certificate(args: argparse.Namespace, certificate: Certificate, done: 
     _ROW_NUMBERS,
 )
 def lookup(args: argparse.Namespace) -> None:
-    """Show what a store holds of one id, and what has been published about it."""
     found = RemovableClassifier.load(args.store).lookup(args.name, row_numbers=args.row_numbers)
     for other in found.look_alikes:
         output.note(f"{other!a} looks alike, but is another id; look it up too")
@@ -168,7 +165,6 @@ def _private_model_row(model: PrivateModel) -> tuple[object, ...]:
     switch("--onnx", "write ONNX, as is also done if FILE ends in .onnx"),
 )
 def export(args: argparse.Namespace) -> None:
-    """Write a model to a file with no rows and no ids, for refimpl or for any ONNX runtime."""
     as_onnx = args.onnx or args.output.suffix.lower() == ".onnx"
     # Under the lock, an erasure that is under way comes first.
     with disk.locked(container.model_file(args.store), only_reads=True):
@@ -181,10 +177,3 @@ def export(args: argparse.Namespace) -> None:
         else:
             raise ValueError(f"{args.store} has no rows to leave out; convert it with --onnx")
     output.show(args, {"model": str(args.output), **output.guarantee(model)})
-
-
-@command(path("-o --output", "KEY", "the secret key; the public one is KEY.pub", required=True))
-def keygen(args: argparse.Namespace) -> None:
-    """Make a key that signs certificates, and the public key that checks them."""
-    files = {"key": str(args.output), "public_key_file": f"{args.output}.pub"}
-    output.show(args, {**files, "public_key": refimpl.keygen(args.output)})

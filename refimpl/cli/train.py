@@ -91,7 +91,6 @@ def _allow_dashes_in_lists(parser: argparse.ArgumentParser) -> None:
     ),
 )
 def train(args: argparse.Namespace) -> None:
-    """Train a private classifier on a file or a store, or with --removable one that can forget."""
     if args.epsilon is None and not args.removable:
         raise argparse.ArgumentError(None, "the following arguments are required: --epsilon")
     model = _removable(args) if args.removable else _private(args)
@@ -120,7 +119,6 @@ def train(args: argparse.Namespace) -> None:
 
 @command(*_TRAINING)
 def demo(args: argparse.Namespace) -> None:
-    """Train and test on scikit-learn's digits, offline, by default at epsilon 1."""
     from sklearn.datasets import load_digits
     from sklearn.model_selection import train_test_split
 

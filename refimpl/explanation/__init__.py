@@ -9,7 +9,8 @@ from sklearn.utils.validation import check_is_fitted
 from refimpl.encoder import CodebookNoise, PrivacyEncoder
 from refimpl.explanation import local, private, removal
 from refimpl.explanation.wording import Explanation
-from refimpl.io import load, onnx
+from refimpl.io import onnx
+from refimpl.io.saved import load
 from refimpl.linear.head import file_columns
 from refimpl.removal import RemovableClassifier
 from refimpl.removal.certified_model import last_certificate

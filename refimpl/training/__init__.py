@@ -1,16 +1,5 @@
 """Differentially private training of a linear head: the estimator, its guards and its reports."""
 
-from refimpl.accounting.charges import PrivacyLeakWarning
-from refimpl.training.estimator import PrivateClassifier
-from refimpl.training.public import WithNames
-from refimpl.training.report import Estimate, PrivacyReport, PrivateScore, Release
+import lazy_loader
 
-__all__ = [
-    "Estimate",
-    "PrivacyLeakWarning",
-    "PrivacyReport",
-    "PrivateClassifier",
-    "PrivateScore",
-    "Release",
-    "WithNames",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -10,7 +10,7 @@ import shlex
 import socket
 import subprocess
 import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 
 from refimpl.cli import main
 
@@ -21,9 +21,11 @@ socket.send_fds(line, [json.dumps([os.getcwd(), sys.argv[2:]]).encode()], [1, 2]
 sys.exit(line.recv(1)[0])
 """
 
-with redirect_stdout(io.StringIO()), suppress(SystemExit):
+with redirect_stdout(io.StringIO()):
     main(["demo"])  # which loads the compiled kernels
-    main(["--help"])  # which imports every command
+    import refimpl.cli.inspect
+    import refimpl.cli.predict
+    import refimpl.cli.store  # noqa: F401
 
 ours, theirs = socket.socketpair()
 client = shlex.join([sys.executable, "-S", "-c", CLIENT, str(theirs.fileno())])

@@ -1,4 +1,4 @@
-"""Protect a client's text: send it through a codebook, train an encoder, or audit the leak."""
+"""The commands under `encoder`."""
 
 from refimpl.cli.encoder import codebook, tokens
 from refimpl.cli.options import Command
