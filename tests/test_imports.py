@@ -35,14 +35,17 @@ FILES = {
 
 def imports(module):
     """The project's modules that `module` names in an import."""
-    found = set()
-    for node in ast.walk(ast.parse(FILES[module].read_text(encoding="utf-8"))):
+    found, stub = set(), FILES[module].with_suffix(".pyi")
+    texts = [path.read_text(encoding="utf-8") for path in (FILES[module], stub) if path.exists()]
+    for node in ast.walk(ast.parse("\n".join(texts))):
         if isinstance(node, ast.Import):
             found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{module} has a relative import, which this test cannot follow"
-            names = (f"{node.module}.{alias.name}" for alias in node.names)
-            found |= {name if name in FILES else node.module for name in names}
+            # A package's stub lists what it imports on first use, by relative names.
+            assert node.level <= stub.exists(), f"{module} has a relative import"
+            source = ".".join(filter(None, [node.level and module, node.module]))
+            names = (f"{source}.{alias.name}" for alias in node.names)
+            found |= {name if name in FILES else source for name in names}
     return found & FILES.keys()
 
 

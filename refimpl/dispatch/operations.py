@@ -10,6 +10,8 @@ from array_api_compat import array_namespace, is_array_api_obj
 from refimpl.dispatch.backend import Array, Backend, Sharded
 from refimpl.dispatch.choice import backend_of, choose_backend, load_backend
 
+_PLAIN = np.dtype(np.float32), np.dtype(np.float64)
+
 
 def known_backend(name: str | None) -> str | None:
     """A user's `backend=`, once it is known to load."""
@@ -24,6 +26,12 @@ def computing(like: Array, name: str | None = None) -> Iterator[Backend]:
         for each in (backend, backend_of(like)):
             stack.enter_context(each.full_precision())
         yield backend
+
+
+def is_plain(x: Any, name: str | None = None) -> bool:
+    """Whether `x` is a matrix that is computed on as it is, with no `computing` or `hand_over`."""
+    is_matrix = type(x) is np.ndarray and x.ndim == 2 and x.size > 0
+    return is_matrix and x.dtype in _PLAIN and choose_backend(x, name).name == "numpy"
 
 
 def with_float64(like: Array) -> AbstractContextManager[object]:

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
 from array_api_compat import array_namespace, is_array_api_obj
 
 from refimpl.dispatch import Array, result_dtype, sharding_of, to_host, unsplit
@@ -268,7 +267,7 @@ def _sliceable(values: Any) -> Any:
     if hasattr(values, "iloc"):  # whose index is held to that of a batch
         return values
     if sparse.is_sparse(values):
-        return values.tocsr() if scipy.sparse.issparse(values) else sparse.dense(values)
+        return values.tocsr() if sparse.is_scipy(values) else sparse.dense(values)
     if hasattr(values, "__array__") and not is_array_api_obj(values):
         return np.asarray(values)
     return list(values) if is_list(values) and not isinstance(values, list) else unsplit(values)

@@ -1,20 +1,16 @@
 """From the containers that people keep rows in, to one checked matrix."""
 
 import re
-from collections.abc import Sequence, ValuesView
+from collections.abc import Iterator, Sequence, ValuesView
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from array_api_compat import array_namespace, is_array_api_obj
-from sklearn.base import BaseEstimator
-from sklearn.utils import check_array
-from sklearn.utils.validation import validate_data
 
 from refimpl import limits
 from refimpl.dispatch import Array, to_host
 from refimpl.dispatch.operations import detach
-from refimpl.inputs import printed, sparse
+from refimpl.inputs import sparse
 from refimpl.mechanisms.arguments import require_finite
 
 _NARROW = (np.float16, np.float32)
@@ -22,6 +18,14 @@ _NARROW = (np.float16, np.float32)
 
 def features(X: Any, first_row: int = 0, *, one_dtype: bool = False) -> Array:
     """A finite matrix of real numbers in the caller's array library, copied only if needed."""
+    X = matrix(X, first_row, one_dtype)
+    if array_namespace(X).isdtype(X.dtype, "real floating"):
+        require_finite("X", X, first_row)
+    return X
+
+
+def matrix(X: Any, first_row: int = 0, one_dtype: bool = False) -> Array:
+    """`features`, for a caller that looks for NaN itself."""
     X = as_matrix(X, first_row, one_dtype)
     if X.ndim != 2:
         raise ValueError(f"X must have shape (rows, width), not {tuple(X.shape)}")
@@ -34,15 +38,16 @@ def features(X: Any, first_row: int = 0, *, one_dtype: bool = False) -> Array:
     X = detach(X)
     if "float8" in str(X.dtype):  # a type for storage, with next to no arithmetic
         X = xp.astype(X, xp.float32)
-    if xp.isdtype(X.dtype, "real floating"):
-        require_finite("X", X, first_row)
-    elif not xp.isdtype(X.dtype, ("integral", "bool")):
+    if not xp.isdtype(X.dtype, ("real floating", "integral", "bool")):
         raise TypeError(f"X must hold real numbers, not {X.dtype}")
     return X
 
 
 def layout(X: Any, checked: Array) -> dict[str, Any]:
     """scikit-learn's attributes for the width and the column names."""
+    from sklearn.base import BaseEstimator
+    from sklearn.utils.validation import validate_data
+
     stand_in = BaseEstimator()
     validate_data(stand_in, with_names(X, checked), skip_check_array=True)
     return dict(vars(stand_in))
@@ -104,7 +109,12 @@ def raw_text(where: str) -> ValueError:
 def _checked(X: Any) -> Array:
     if isinstance(X, np.ndarray) and X.dtype.type.__module__ == "ml_dtypes":  # such as bfloat16
         X = X.astype(np.float32)
-    X = check_array(X, ensure_all_finite=False, ensure_min_samples=0, allow_nd=True, input_name="X")
+    if not (type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf"):
+        from sklearn.utils import check_array
+
+        X = check_array(
+            X, ensure_all_finite=False, ensure_min_samples=0, allow_nd=True, input_name="X"
+        )
     if X.dtype.kind == "O" or X.dtype == np.longdouble:
         return X.astype(np.float64)
     return X if X.dtype.isnative else X.astype(X.dtype.newbyteorder("="))
@@ -114,11 +124,9 @@ def _stacked(items: list[Any], first_row: int, one_dtype: bool) -> Array:
     if not items:
         raise ValueError("X has no rows")
     items = [_as_text(item) if isinstance(item, str | bytes) else item for item in items]
-    vectors = printed.vectors([item for item in items if isinstance(item, str)])
+    vectors = _parsed({at: s for at, s in enumerate(items, first_row) if isinstance(s, str)})
     rows = [
-        _parsed(item, next(vectors), f"row {at} of X")
-        if isinstance(item, str)
-        else _row(item, f"row {at} of X")
+        next(vectors) if isinstance(item, str) else _row(item, f"row {at} of X")
         for at, item in enumerate(items, first_row)
     ]
     for at, row in enumerate(rows, first_row):
@@ -139,18 +147,28 @@ def _as_text(item: str | bytes) -> str:
     return raw.decode(errors="replace")
 
 
-def _parsed(text: str, numbers: pa.Array, where: str) -> Array:
-    if not len(numbers):
-        raise ValueError(f"{where} is empty; drop or impute it first")
-    if re.match(f"{printed.SPARK_SPARSE}|{printed.OTHER_SPARSE}", text):
-        raise ValueError(f"{where} is a printed sparse vector; pass dense ones, or a SciPy matrix")
-    if not numbers.null_count:
-        return numbers.to_numpy()
-    if not printed.vector_length(text):
-        raise raw_text(where)
-    if re.search(printed.SHORTENED, text):
-        raise ValueError(f"{where} holds a vector that was shortened with '...' when printed")
-    raise ValueError(f"{where} holds a vector with an entry that is not a number such as -0.25")
+def _parsed(texts: dict[int, str]) -> Iterator[Array]:
+    """Printed vectors, by the numbers of their rows."""
+    from refimpl.inputs import printed  # which loads Arrow
+
+    for (at, text), numbers in zip(texts.items(), printed.vectors([*texts.values()]), strict=True):
+        where = f"row {at} of X"
+        if not len(numbers):
+            raise ValueError(f"{where} is empty; drop or impute it first")
+        if re.match(f"{printed.SPARK_SPARSE}|{printed.OTHER_SPARSE}", text):
+            raise ValueError(
+                f"{where} is a printed sparse vector; pass dense ones, or a SciPy matrix"
+            )
+        if not numbers.null_count:
+            yield numbers.to_numpy()
+        elif not printed.vector_length(text):
+            raise raw_text(where)
+        elif re.search(printed.SHORTENED, text):
+            raise ValueError(f"{where} holds a vector that was shortened with '...' when printed")
+        else:
+            raise ValueError(
+                f"{where} holds a vector with an entry that is not a number such as -0.25"
+            )
 
 
 def _row(item: Any, where: str) -> Array:

@@ -12,7 +12,6 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from scipy.special import betainc
 
 from refimpl.dispatch import Array, to_host
 from refimpl.inputs import containers
@@ -58,7 +57,11 @@ class Copies:
         following = np.sum(is_new & (rows[1:] == rows[:-1])) / max(1, is_new.sum())
         rate = max((_pairs(rows) - copies + 1) / (unlike + 1), following)
         rate = min(2 * rate, (1 + rate) / 2)  # pairs are not independent, so leave room
-        if copies and betainc(copies, alike - copies + 1, rate) < _CHANCE:  # a binomial tail
+        if not copies:
+            return
+        from scipy.special import betainc
+
+        if betainc(copies, alike - copies + 1, rate) < _CHANCE:  # a binomial tail
             raise ValueError(
                 f"X repeats rows together with their index, as after sampling with replacement, "
                 f"{_CURE}. If they are different people's, drop the index"

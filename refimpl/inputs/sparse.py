@@ -1,11 +1,11 @@
 """Sparse matrices. A fit keeps wide ones sparse. Others are made dense, a few rows at a time."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import array_api_compat.numpy
 import numpy as np
-import scipy.sparse
 
 from refimpl import limits
 from refimpl.dispatch import Array
@@ -31,6 +31,8 @@ class CompressedRows:
     @classmethod
     def of(cls, X: Any, first_row: int) -> "CompressedRows":
         """A checked copy of a SciPy matrix."""
+        import scipy.sparse
+
         limits.check_width("X", X.shape[1])
         if X.dtype.kind not in "biuf":
             raise TypeError(f"X must hold real numbers, not {X.dtype}")
@@ -45,6 +47,8 @@ class CompressedRows:
     @classmethod
     def joined(cls, parts: list["CompressedRows"], rows: int = 0) -> "CompressedRows":
         """With rows of zeros at the end, if it would have fewer than `rows`."""
+        import scipy.sparse
+
         matrix = scipy.sparse.vstack([part.matrix for part in parts], format="csr")
         matrix.resize(max(rows, matrix.shape[0]), matrix.shape[1])
         return cls(matrix)
@@ -68,14 +72,19 @@ class CompressedRows:
         if not self._compact:
             columns, places = np.unique(self.matrix.indices, return_inverse=True)
             parts = self.matrix.data, places.astype(np.int32), self.matrix.indptr
-            narrow = scipy.sparse.csr_array(parts, (self.matrix.shape[0], len(columns)))
+            narrow = type(self.matrix)(parts, (self.matrix.shape[0], len(columns)))
             self._compact[:] = columns, narrow, narrow.T.tocsr()
         return self._compact
 
 
+def is_scipy(X: Any) -> bool:
+    """Without importing SciPy, which is slow."""
+    return "scipy.sparse" in sys.modules and bool(sys.modules["scipy.sparse"].issparse(X))
+
+
 def is_wide(X: Any) -> bool:
     """Whether a fit may keep it sparse."""
-    return bool(scipy.sparse.issparse(X) and X.ndim == 2 and X.shape[1] > WIDE)
+    return bool(is_scipy(X) and X.ndim == 2 and X.shape[1] > WIDE)
 
 
 def require_finite_entries(name: str, matrix: Any, first_row: int) -> None:
@@ -128,6 +137,8 @@ def _is_frame(X: Any) -> bool:
 
 def _frame_slices(X: Any, spans: Iterator[tuple[int, int]]) -> Iterator[Any]:
     """Dense frames, so that the columns keep their names. pandas slices sparse columns slowly."""
+    import scipy.sparse
+
     dtype = np.result_type(*(getattr(each, "subtype", each) for each in set(X.dtypes)))
     fills = np.array([getattr(each, "fill_value", 1) for each in X.dtypes], np.float64)
     zeros = fills == 0

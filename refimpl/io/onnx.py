@@ -11,6 +11,7 @@ from typing import Any
 from sklearn.utils.validation import check_is_fitted
 
 from refimpl import container
+from refimpl.io.saved import is_onnx as is_onnx
 from refimpl.linear.head import file_columns, is_multilabel
 from refimpl.removal import RemovableClassifier
 from refimpl.removal.certificate import Guarantee
@@ -24,7 +25,6 @@ _PRIVATE_TERMS = (
     *("epsilon", "delta", "mu", "method", "unit"),
     *("seeded", "classes_public", "public_examples"),
 )
-_START = b"\x08\x07\x12\x07refimpl"  # the IR version and the producer
 
 
 @dataclass(frozen=True)
@@ -74,14 +74,6 @@ def export_onnx(model: Classifier, path: str | os.PathLike[str]) -> None:
         )
         container.require_writable(path, *stores, onnx=True)
         container.write_atomically(path, _serialised(model))
-
-
-def is_onnx(path: Path) -> bool:
-    """Whether `export_onnx` wrote the file, under any name."""
-    if not path.is_file():
-        return False
-    with open(path, "rb") as file:
-        return file.read(len(_START)) == _START
 
 
 def read_metadata(path: Path) -> Metadata:

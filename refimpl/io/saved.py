@@ -1,18 +1,13 @@
-"""Opening a saved object of any kind."""
+"""Opening a saved object of any kind. Each kind's code is imported when it is needed."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from refimpl import container
-from refimpl.encoder import CodebookNoise, PrivacyEncoder, codebook_file, weights
-from refimpl.encoder.codebook_noise import with_codebook
-from refimpl.encoder.privacy_encoder import encoder_from
-from refimpl.io.onnx import is_onnx
-from refimpl.io.text_codebook import TextCodebook
-from refimpl.removal import RemovableClassifier, store
-from refimpl.removal.certified_model import fill_removable
-from refimpl.training import PrivateClassifier
-from refimpl.training.estimator import into_model
+from refimpl.linear.prediction import KINDS, Head
+
+_ONNX_START = b"\x08\x07\x12\x07refimpl"  # the IR version and the producer
 
 
 def load(path: str | os.PathLike[str], *, backend: str | None = None) -> Any:
@@ -34,14 +29,48 @@ def load(path: str | os.PathLike[str], *, backend: str | None = None) -> Any:
     >>> refimpl.load("encoder.safetensors").dim
     4
     """
+    return from_contents(read(path), path, backend)
+
+
+def read(path: str | os.PathLike[str]) -> container.Contents:
+    """A file, or the one in a store's folder."""
     if is_onnx(file := container.model_file(path)):
         raise ValueError(f"{path} is for an ONNX runtime; name the model that it was made from")
-    return from_contents(container.read(file), path, backend)
+    return container.read(file)
+
+
+def is_onnx(path: Path) -> bool:
+    """Whether `export_onnx` wrote the file, under any name."""
+    if not path.is_file():
+        return False
+    with open(path, "rb") as file:
+        return file.read(len(_ONNX_START)) == _ONNX_START
+
+
+def head_in(contents: container.Contents, backend: str | None = None) -> Head:
+    """What predicts in a model, a store or an export, without scikit-learn."""
+    if contents.kind not in KINDS:
+        raise ValueError(f"{contents.origin} holds a {contents.kind}, not a classifier")
+    with container.reading(contents, contents.kind):
+        head = Head.read(contents, backend)
+        if contents.kind == "RemovableClassifier":
+            from refimpl.removal import store
+
+            store.read_state(contents, store.read_report(contents))  # for their checks
+    return head
 
 
 def from_contents(
     contents: container.Contents, path: str | os.PathLike[str], backend: str | None = None
 ) -> Any:
+    from refimpl.encoder import CodebookNoise, PrivacyEncoder, codebook_file, weights
+    from refimpl.encoder.codebook_noise import with_codebook
+    from refimpl.encoder.privacy_encoder import encoder_from
+    from refimpl.io.text_codebook import TextCodebook
+    from refimpl.removal import RemovableClassifier, store
+    from refimpl.removal.certified_model import fill_removable
+    from refimpl.training.estimator import PrivateClassifier, into_model
+
     if contents.kind == "LastKCertifiedRemoval":
         raise ValueError(
             f"{contents.origin} is the record of a torch model's last layers; open it with "

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from refimpl.dispatch import Array, to_host
-from refimpl.linear.head import LinearClassifier, is_multilabel, scales_rows
+from refimpl.linear.head import LinearClassifier, head_of, is_multilabel
 from refimpl.mechanisms.clipping import safely_below
 
 OPSET, IR_VERSION = 13, 7
@@ -39,7 +39,7 @@ def head_graph(model: LinearClassifier) -> GraphProto:
     coef, intercept = _float32_weights(model)
     count, width = coef.shape
     graph = _Builder()
-    rows = _unit_rows(graph, "X", coef) if scales_rows(model) else "X"
+    rows = _unit_rows(graph, "X", coef) if head_of(model).unit_rows else "X"
     weights = graph.constant("coef", coef), graph.constant("intercept", intercept)
     logits = graph.node("logits", "Gemm", rows, *weights, transB=1)
     zeros = _zeros_if_finite(graph, "X")

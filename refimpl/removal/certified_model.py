@@ -31,6 +31,7 @@ class CertifiedModel(LinearClassifier):
     class_weight: Mapping[Any, float] | None
     signing_key: SigningKey | None
     removal_report_: RemovalReport
+    _kind = store.KIND
     _state: RemovalState | None = None
     """None in an exported model."""
     _homes: store.Homes = ()
@@ -265,7 +266,7 @@ class CertifiedModel(LinearClassifier):
         return len(self._state.rows.occurring(self.classes_)) < len(self.classes_)
 
     def _contents(self, state: RemovalState | None) -> container.Contents:
-        contents = head_contents(self, store.KIND, store.SETTINGS)
+        contents = head_contents(self, store.SETTINGS)
         store.add_report(contents, self.removal_report_)
         if state is not None:
             store.add_state(contents, state)

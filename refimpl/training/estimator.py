@@ -9,18 +9,17 @@ from dataclasses import asdict, fields
 from typing import Any, ClassVar, Self, TypeVar
 
 from sklearn import get_config
-from sklearn.base import BaseEstimator
-from sklearn.utils.validation import check_is_fitted
+from sklearn.base import BaseEstimator, is_classifier
 
 from refimpl import container
 from refimpl.accounting import Budget, gaussian_epsilon
 from refimpl.accounting.charges import PrivacyLeakWarning, noting_charges
 from refimpl.inputs.batches import Batch
 from refimpl.inputs.labels import FROM_LABELS, by_label
-from refimpl.linear.head import LinearClassifier, fill_head, head_contents
+from refimpl.linear.head import LinearModel, fill_head, head_contents
 from refimpl.mechanisms.keys import require_eager
 from refimpl.training.evaluation import PrivateScoreMixin
-from refimpl.training.fit import FitSettings, Folder, run
+from refimpl.training.fit import FitResult, FitSettings, Folder, run
 from refimpl.training.public import PublicExamples
 from refimpl.training.report import PrivacyReport, Release
 
@@ -28,10 +27,74 @@ KIND = "PrivateClassifier"
 """In its file."""
 _SAVED_SETTINGS = ("epsilon", "delta", "method", "steps")
 
-Model = TypeVar("Model", bound=LinearClassifier)
+Model = TypeVar("Model", bound="PrivateModel")
 
 
-class PrivateClassifier(PrivateScoreMixin, LinearClassifier):
+class PrivateModel(LinearModel):
+    """What the private estimators share: the fit's guards, and the report in their files."""
+
+    epsilon: float
+    unit: str | None
+    _kind: ClassVar[str]
+    privacy_report_: PrivacyReport
+    __metadata_request__fit: ClassVar = {"groups": True}
+
+    def set_params(self, **params: Any) -> Self:
+        """Set arguments by name, as in scikit-learn. A seed that a wrapper chooses is refused."""
+        if params.get("random_state") is not None:
+            _refuse_wrappers_seed()
+        super().set_params(**params)
+        return self
+
+    def get_metadata_routing(self) -> Any:
+        """As in scikit-learn. `fit` asks for `groups`, unless the unit is "row"."""
+        request = super().get_metadata_routing()
+        if self.unit == "row":
+            request.fit.add_request(param="groups", alias=False)
+        return request
+
+    def __sklearn_clone__(self) -> Any:
+        if self.unit != "row":
+            _refuse_dropped_groups(self)
+        return super().__sklearn_clone__()
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, backend: str | None = None) -> Self:
+        """Open a saved model. Its weights are NumPy arrays, and it predicts on any array type."""
+        return into_model(cls(backend=backend), container.read(path))
+
+    def _fit(
+        self,
+        settings: FitSettings,
+        given: Batch,
+        public: Any,
+        checkpoint: Folder,
+        scratch: Folder,
+        distributed: str | None,
+    ) -> FitResult:
+        """Call it inside `noting_charges`."""
+        if distributed not in (None, "torch", "jax"):
+            raise ValueError(f"distributed must be 'torch' or 'jax', not {distributed!r}")
+        require_eager()
+        examples = None if public is None else PublicExamples.of(public)
+        found = run(settings, given, examples, checkpoint, scratch, distributed)
+        self.coef_, self.intercept_ = found.coef, found.intercept
+        self._adopt(found.survey.classes if is_classifier(self) else None, found.layout)
+        self.privacy_report_ = found.report
+        _warn_of_large_delta(found.report, found.fewest_people)
+        return found
+
+    def _contents(self, settings: tuple[str, ...]) -> container.Contents:
+        contents = head_contents(self, settings)
+        contents.sections["report"] = asdict(self.privacy_report_)
+        return contents
+
+    def _fill(self, contents: container.Contents) -> None:
+        """The head and the settings of a file, once `privacy_report_` is set."""
+        raise NotImplementedError
+
+
+class PrivateClassifier(PrivateScoreMixin, PrivateModel):
     """A linear classifier on embeddings, trained under (epsilon, delta)-differential privacy.
 
     Neighbouring data sets differ by adding or removing one row, or one group's rows. The class
@@ -92,9 +155,7 @@ class PrivateClassifier(PrivateScoreMixin, LinearClassifier):
     (True, 'row')
     """
 
-    privacy_report_: PrivacyReport
-    _unit_rows = True
-    __metadata_request__fit: ClassVar = {"groups": True}
+    _kind = KIND
 
     def __init__(
         self,
@@ -171,73 +232,44 @@ class PrivateClassifier(PrivateScoreMixin, LinearClassifier):
                 "label. With 'from_labels' it is read from the private labels, and the model then "
                 "reveals which of them occur"
             )
-        if distributed not in (None, "torch", "jax"):
-            raise ValueError(f"distributed must be 'torch' or 'jax', not {distributed!r}")
-        require_eager()
         if public is not None and self.method != "auto":
             raise ValueError(f"public examples need the method 'auto', not {self.method!r}")
-        examples = None if public is None else PublicExamples.of(public)
         with noting_charges():
-            found = run(settings, Batch(X, y, groups), examples, checkpoint, scratch, distributed)
-            self.coef_, self.intercept_ = found.coef, found.intercept
-            self._adopt(found.survey.classes, found.layout)
-            self.multilabel_, self.privacy_report_ = found.survey.multilabel, found.report
+            given = Batch(X, y, groups)
+            found = self._fit(settings, given, public, checkpoint, scratch, distributed)
+            self.multilabel_ = found.survey.multilabel
             _warn_of_small_classes(found.too_small, float(self.epsilon))
-            _warn_of_large_delta(found.report, found.fewest_people)
         return self
-
-    def set_params(self, **params: Any) -> Self:
-        """Set arguments by name, as in scikit-learn. A seed that a wrapper chooses is refused."""
-        if params.get("random_state") is not None:
-            _refuse_wrappers_seed()
-        super().set_params(**params)
-        return self
-
-    def get_metadata_routing(self) -> Any:
-        """As in scikit-learn. `fit` asks for `groups`, unless the unit is "row"."""
-        request = super().get_metadata_routing()
-        if self.unit == "row":
-            request.fit.add_request(param="groups", alias=False)
-        return request
-
-    def __sklearn_clone__(self) -> Any:
-        if self.unit != "row":
-            _refuse_dropped_groups(self)
-        return super().__sklearn_clone__()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, whole or not at all. It holds no seed and no budget."""
-        check_is_fitted(self)
-        contents, weights = head_contents(self, KIND, (*_SAVED_SETTINGS, "unit")), self.class_weight
+        contents, weights = self._contents((*_SAVED_SETTINGS, "unit")), self.class_weight
         if isinstance(weights, Mapping):  # JSON's keys would lose their type
             weights = [[label, float(weight)] for label, weight in by_label(weights).items()]
         contents.sections["config"] |= {"class_weight": weights, "multilabel": self.multilabel_}
-        contents.sections["report"] = asdict(self.privacy_report_)
         container.write(path, contents)
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str], *, backend: str | None = None) -> Self:
-        """Open a saved model. Its weights are NumPy arrays, and it predicts on any array type."""
-        return into_model(cls(backend=backend), container.read(path))
 
     def _check_settings(self) -> FitSettings:
         return FitSettings(*(getattr(self, field.name) for field in fields(FitSettings)))
 
+    def _fill(self, contents: container.Contents) -> None:
+        config, is_public = contents.sections["config"], self.privacy_report_.classes_public
+        settings = _SAVED_SETTINGS if contents.version == 1 else (*_SAVED_SETTINGS, "unit")
+        fill_head(self, contents, settings, is_public)
+        if not is_public and contents.version >= 3:  # it was a choice by then
+            self.classes = FROM_LABELS
+        weights = config.get("class_weight")
+        self.class_weight = dict(weights) if isinstance(weights, list) else weights
+        self.multilabel_ = bool(config.get("multilabel", False))
+
 
 def into_model(model: Model, contents: container.Contents) -> Model:
     """Fill an unfitted `model`."""
-    with container.reading(contents, KIND):
+    with container.reading(contents, model._kind):
         report = contents.sections["report"]
         releases = tuple(Release(**release) for release in report["releases"])
         model.privacy_report_ = PrivacyReport(**{**report, "releases": releases})
-        settings = _SAVED_SETTINGS if contents.version == 1 else (*_SAVED_SETTINGS, "unit")
-        fill_head(model, contents, settings, report["classes_public"])
-        config = contents.sections["config"]
-        if not report["classes_public"] and contents.version >= 3:  # it was a choice by then
-            model.set_params(classes=FROM_LABELS)
-        weights = config.get("class_weight")
-        model.set_params(class_weight=dict(weights) if isinstance(weights, list) else weights)
-        model.multilabel_ = bool(config.get("multilabel", False))
+        model._fill(contents)
     return model
 
 
@@ -250,7 +282,7 @@ def _warn_of_large_delta(report: PrivacyReport, people: float) -> None:
             f"over 1/delta people. Quote epsilon={gaussian_epsilon(report.mu, suited):.3g} at "
             f"delta={suited:g}, which this model also has. The default delta suits the count",
             PrivacyLeakWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
@@ -303,7 +335,7 @@ def _refuse_wrappers_seed() -> None:
             if any(kind.__name__ == "BaseSearchCV" for kind in type(owner).__mro__):
                 return
             raise ValueError(
-                f"{type(owner).__name__} sets the random_state of a PrivateClassifier, and whoever "
+                f"{type(owner).__name__} sets the random_state of a private model, and whoever "
                 "finds that seed can subtract the noise. An ensemble may also resample the rows, "
                 "which would count a person twice. Fit one model, with all of the epsilon"
             )
