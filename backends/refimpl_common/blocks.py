@@ -15,7 +15,7 @@ import scipy.sparse
 from array_api_compat import array_namespace, device
 
 from refimpl.algorithms.private_descent import SPARSE_CENTRE
-from refimpl.algorithms.rounding import Frame, described, round_rows
+from refimpl.algorithms.rounding import Frame, described
 from refimpl.dispatch import Array, Backend, backend_of, constant, hand_over, to_host
 from refimpl.inputs.batches import Batch
 from refimpl.inputs.labels import class_indices, joined
@@ -86,7 +86,8 @@ class Blocks:
             return self._kept()
 
         def work(x: Array, labels: Array, groups: Array) -> Rounded:
-            return self.describe(*round_rows(x, *self.frame), labels, np.ones(len(labels), bool))
+            present = np.ones(len(labels), bool)
+            return self.describe(*self.frame.round(x), self.frame.labels(labels), present)
 
         return self._keeping(self.map(work, self._blocks()), again)
 
@@ -94,8 +95,8 @@ class Blocks:
         """The q, lengths, labels and groups of each block, unfilled."""
 
         def work(x: Array, labels: Array, groups: Array) -> tuple[Array, Array, Array, Array]:
-            q, lengths = (to_host(part)[: len(labels)] for part in round_rows(x, *self.frame))
-            return q, lengths, labels, groups
+            q, lengths = (to_host(part)[: len(labels)] for part in self.frame.round(x))
+            return q, lengths, self.frame.labels(labels), groups
 
         return self.map(work, self._blocks() if self.count else ())
 
@@ -236,13 +237,15 @@ class Blocks:
         xp = array_namespace(x)
         if self.any_shape and x.dtype in (xp.float32, xp.float64):
             x = to_host(x)
-        if not self.survey.multilabel:
+        if not (self.survey.multilabel or self.survey.numeric):
             y = self._order[class_indices(y, self.survey.classes)]
         return Batch(x, y, groups)
 
     def _empty(self) -> Batch:
         x: Array = np.zeros((0, self.survey.width), self._host_dtype())
         x = CompressedRows(scipy.sparse.csr_array(x)) if self.sparse else x
+        if self.survey.numeric:
+            return Batch(x, np.zeros(0))
         labels = np.zeros((0, len(self.survey.classes)), np.int8)
         return Batch(x, labels if self.survey.multilabel else self._order[:0])
 
@@ -258,7 +261,7 @@ class Blocks:
         x = backend_of(x).row_major(_filled(x, self.size))
         xp = array_namespace(x)
         if x.dtype == xp.float64:  # the device may lack it, and the rows be outside float32's range
-            x = unit_rows(x)
+            x = xp.clip(x, min=-1e38, max=1e38) if self.survey.numeric else unit_rows(x)
         if backend_of(x).name != self.backend.name:
             return constant(to_host(x), self.like)
         return xp.astype(x, xp.float32, copy=False)

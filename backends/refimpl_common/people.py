@@ -70,6 +70,7 @@ class People:
         self._sizes = sizes * _is_hosted(survey, workers)
         self._first, self._spans = _seating(self._sizes, devices[0])
         labels = ("i1", len(survey.classes)) if survey.multilabel else ("i4",)
+        labels = ("f4",) if survey.numeric else labels
         # One record a row, so that rows move as a whole. A sparse q is its number in `_sparse`.
         fields = [
             ("person", "i8"),

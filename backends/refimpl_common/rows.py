@@ -12,13 +12,13 @@ import numpy as np
 from array_api_compat import array_namespace, device, is_array_api_obj
 
 from refimpl.algorithms.rounding import Frame
-from refimpl.algorithms.rows import Total, totals
+from refimpl.algorithms.rows import Cells, Total, totals
 from refimpl.dispatch import Array, Backend, ProcessGroup, backend_of
 from refimpl.mechanisms.exact_sum import BOUND, PERSON, ExactSum, Rounded, Sum, person_sum
 from refimpl_common.blocks import Blocks
 from refimpl_common.people import People, Span, block_sum, require_room_for_people
 from refimpl_common.sources import ScratchFile, Source
-from refimpl_common.survey import Survey
+from refimpl_common.survey import Survey, histogram
 from refimpl_common.threads import Threads, host_libraries
 
 
@@ -64,6 +64,10 @@ class BlockRows:
             return np.asarray(own, np.int64)
 
         return ExactSum(take, (), bound, np.zeros(0))
+
+    def histogram(self, cells: Cells, size: int) -> ExactSum:
+        sources = [blocks.source for blocks in self._devices if blocks.count]
+        return histogram(sources, self._survey, lambda batch: cells(batch.x, batch.y), (size,))
 
     def rounded(self, frame: Frame) -> Total:
         return partial(self._total, frame)

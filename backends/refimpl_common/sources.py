@@ -17,7 +17,7 @@ from array_api_compat import is_array_api_obj
 from refimpl.dispatch import Array, ProcessGroup, backend_of, load_backend, sharding_of, to_host
 from refimpl.inputs import ids
 from refimpl.inputs.batches import Batch, CheckedBatches
-from refimpl.inputs.labels import column, labels
+from refimpl.inputs.labels import column, labels, targets
 from refimpl.inputs.sparse import CompressedRows, is_sparse
 from refimpl_common import chunks, memory
 
@@ -87,7 +87,7 @@ def open_sources(
     if (sharded := sharding_of(X)) is not None:
         ids.require_aligned(y=y, groups=groups)
         # To gather sharded columns calls on all workers.
-        y = labels(y, X)
+        y = (targets if rules.get("numeric") else labels)(y, X)
         groups = None if groups is None else column("groups", groups, X)
         shares = [
             (span.start or 0, Batch(x, y[span], None if groups is None else groups[span]))

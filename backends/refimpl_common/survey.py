@@ -1,5 +1,6 @@
 """The first pass over a fit's rows. It finds their form, classes and people, on all workers."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from refimpl.inputs import ids
 from refimpl.inputs.batches import Batch
 from refimpl.inputs.labels import class_indices, classes_for, classes_in, joined, label_names, plain
 from refimpl.inputs.sparse import expanded
+from refimpl.mechanisms.exact_sum import PERSON, ExactSum, cell_counts
 from refimpl_common.sources import Source
 
 _FIRST_ROWS, _FEWEST_ROWS, _FIRST_ENTRIES = 256, 8, 2**18
@@ -31,6 +33,8 @@ class Survey:
     grouped: bool = False
     multilabel: bool = False
     """Whether `y` is a matrix, whose columns are the classes."""
+    numeric: bool = False
+    """Whether `y` holds a regression's targets, which count as one class."""
     first_rows: Array = None
     """A few of this worker's, on the host, for the checks that may refuse a fit."""
     counts: list[int] = field(default_factory=list)
@@ -52,6 +56,11 @@ class Survey:
     def people(self) -> int:
         return len(self.group_sizes) or self.all_rows
 
+    def sizes(self, groups: Array) -> Array:
+        """For each row, its person's rows on all workers. A source that has changed raises later."""
+        names = (self.aliases.get(name, name) for name in groups.tolist())
+        return np.fromiter((self.group_sizes[name] or 1 for name in names), np.int64, len(groups))
+
 
 def take_survey(
     sources: list[Source],
@@ -71,8 +80,8 @@ def take_survey(
                 if not survey.form:
                     _adopt(survey, source.reader.form)
                     check(survey)
-                if survey.multilabel:
-                    pass  # any row of zeros and ones is right
+                if survey.multilabel or survey.numeric:
+                    pass  # the reader has checked all that there is to check
                 elif classes is not None:
                     class_indices(batch.y, survey.classes, first_row)
                 else:
@@ -104,6 +113,28 @@ def take_survey(
     return survey
 
 
+def histogram(
+    sources: list[Source],
+    survey: Survey,
+    cells: Callable[[Batch], Array],
+    shape: tuple[int, ...],
+    most: int = 1,
+) -> ExactSum:
+    """This worker's part of the people in each cell. `cells` gives each row up to `most` different
+    ones, by their flat numbers, from that row alone.
+    """
+
+    def take() -> Array:
+        counts = np.zeros(math.prod(shape), np.int64)
+        for source in sources:
+            for _, batch in source.batches():
+                sizes = None if batch.groups is None else survey.sizes(batch.groups)
+                counts += cell_counts(cells(batch), len(counts), sizes)
+        return counts.reshape(shape)
+
+    return ExactSum(take, shape, PERSON * math.sqrt(most), np.zeros(0))
+
+
 def _sample(survey: Survey, x: Array) -> None:
     earlier = [] if survey.first_rows is None else [survey.first_rows]
     most = min(_FIRST_ROWS, max(_FEWEST_ROWS, _FIRST_ENTRIES // survey.width))
@@ -115,7 +146,10 @@ def _adopt(survey: Survey, form: dict[str, Any]) -> None:
     survey.form, survey.width = form, form["width"]
     survey.is_float64, survey.sparse = form["dtype"] == "float64", form["storage"] == "sparse"
     survey.grouped, survey.multilabel = form["groups"] != "none", isinstance(form["labels"], int)
-    if survey.multilabel:
+    survey.numeric = form["labels"] == "targets"
+    if survey.numeric:
+        survey.classes = np.arange(1)
+    elif survey.multilabel:
         survey.classes = label_names(survey.classes, form["labels"])
     elif survey.classes is not None:
         survey.classes = classes_for(survey.classes, form["labels"] == "strings")

@@ -42,16 +42,17 @@ _WHITENED_ROWS = 512  # at a time, since each takes eight bytes an entry on its 
 
 
 def round_rows(
-    x: Array, centre: Array, feature: float, whitener: Array | None
+    x: Array, centre: Array, feature: float, whitener: Array | None, radius: float | None = None
 ) -> tuple[Array, Array]:
     if isinstance(x, CompressedRows):  # which are never whitened
         return sparse.round_rows(x, centre, feature)
     rows, width = len(x), x.shape[1] + 1
     if x.dtype == np.float64:
-        _narrow(x, x := np.empty(x.shape, np.float32))
+        _narrow(x, radius or 0.0, x := np.empty(x.shape, np.float32))
+        radius = radius and 0.5
     q, lengths = np.empty((rows, width), np.int8), np.empty(rows, np.float32)
     x, row = row_major(x), aligned(1, width + -width % LANES, np.float32)
-    frame = row_major(centre[None]), feature, row
+    frame = row_major(centre[None]), feature, radius or 0.0, row
     if whitener is None:
         _round_bytes(x, *frame, target_norm(width), BYTE, q, lengths)
         return q, lengths
@@ -96,6 +97,7 @@ def _round(
     x: Array,
     centre: Array,
     feature: float,
+    radius: float,
     row: Array,
     norm: float,
     largest: float,
@@ -111,14 +113,15 @@ def _round(
             for j in range(0, row.shape[1], LANES):
                 store(row, 0, j, load(x, i, j) * coarse)
             squares = _measure(row, 0)[0]
-        fine = np.float32(1) / max(np.sqrt(squares), _TINY)
+        fine = np.float32(1) / max(np.sqrt(squares), radius * coarse, _TINY)
         for j in range(0, row.shape[1], LANES):
             store(row, 0, j, load(x, i, j) * coarse * fine - load(centre, 0, j))
         row[0, x.shape[1]] = feature
         lengths[i] = _write(row, norm, largest, q, i)
 
 
-_SEEN = reads("float32"), reads("float32"), "float32", writes("float32"), "float32", "float32"
+_FRAME = reads("float32"), "float32", "float32"
+_SEEN = reads("float32"), *_FRAME, writes("float32"), "float32", "float32"
 _round_bytes = loop(*_SEEN, writes("int8"), writes("float32", 1))(_round)
 _round_halves = loop(*_SEEN, writes("int16"), writes("float32", 1))(_round)
 
@@ -131,11 +134,13 @@ def _round_products(products: Array, row: Array, norm: float, q: Array, lengths:
         lengths[i] *= _write(row, norm, np.float32(BYTE), q, i) / np.float32(WIDE_NORM)
 
 
-@loop(reads("float64"), writes("float32"))
-def _narrow(x: Array, narrow: Array) -> None:
-    """Each row times a power of two that brings it into the range of float32."""
+@loop(reads("float64"), "float64", writes("float32"))
+def _narrow(x: Array, radius: float, narrow: Array) -> None:
+    """Each row times a power of two that brings it into the range of float32. That takes a
+    `radius` to 1/2, unless the row is longer than both.
+    """
     for i in range(len(x)):
-        peak = 0.0
+        peak = radius
         for j in range(x.shape[1]):
             peak = max(peak, abs(x[i, j]))
         factor = math.ldexp(1.0, min(-math.frexp(peak)[1], 1023))

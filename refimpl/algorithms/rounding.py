@@ -7,6 +7,7 @@ from that row alone, and the weights' scale is public.
 import math
 from typing import NamedTuple
 
+import numpy as np
 from array_api_compat import array_namespace, device
 
 from refimpl.dispatch import Array, compiled, kernel
@@ -20,6 +21,21 @@ WIDE_NORM = 3800
 PHASES = 2**15
 GOLDEN = 20251
 """`PHASES` over the golden ratio: its multiples spread evenly."""
+_WILD = 2.0**40
+
+
+class Units(NamedTuple):
+    """For regression, in which a row's length counts, and its label is a number y."""
+
+    radius: float
+    """A power of two. x/max(‖x‖, radius) takes the place of x/‖x‖."""
+    origin: float = 0.0
+    scale: float = 1.0
+
+    def of(self, y: Array) -> Array:
+        """(y − origin)/scale in float32, which could not hold y itself. Both are on the host."""
+        with np.errstate(over="ignore"):
+            return np.float32(np.clip((y - self.origin) / self.scale, -_WILD, _WILD))
 
 
 class Frame(NamedTuple):
@@ -30,6 +46,14 @@ class Frame(NamedTuple):
     """The constant whose weight is the intercept."""
     whitener: Array | None = None
     """Integers in float32, rounded from columns of norm at most `WIDE_NORM`."""
+    units: Units | None = None
+
+    def round(self, x: Array) -> tuple[Array, Array]:
+        radius = self.units and self.units.radius
+        return round_rows(x, self.centre, self.feature, self.whitener, radius)
+
+    def labels(self, y: Array) -> Array:
+        return y if self.units is None else self.units.of(y)
 
 
 # Rows.
@@ -38,11 +62,14 @@ class Frame(NamedTuple):
 @kernel
 @compiled
 def round_rows(
-    x: Array, centre: Array, feature: float, whitener: Array | None
+    x: Array, centre: Array, feature: float, whitener: Array | None, radius: float | None = None
 ) -> tuple[Array, Array]:
     """The rows in a `Frame`: their directions in int8, and their lengths."""
     xp = array_namespace(x)
-    x = xp.astype(unit_rows(x), xp.float32, copy=False) - centre
+    unit = unit_rows(x)
+    if radius is not None:
+        unit *= xp.clip(vector_norms(xp.clip(x, min=-radius, max=radius) / radius), max=1.0)
+    x = xp.astype(unit, xp.float32, copy=False) - centre
     x = xp.concat([x, xp.ones_like(x[:, :1]) * feature], axis=1)
     if whitener is not None:
         # At 12 bits a side no partial sum passes 2²⁴, so the order of the additions is no matter.
@@ -72,7 +99,7 @@ def _phases(q: Array, labels: Array) -> Array:
     xp = array_namespace(labels)
     columns = xp.arange(q.shape[1], dtype=xp.int32, device=device(labels))
     hashes = integer_product(xp.astype(columns % 127 * 37 % 127 + 1, xp.int8)[None, :], q.mT)[0, :]
-    return (hashes + 73 * labels if labels.ndim == 1 else hashes) % PHASES * GOLDEN % PHASES
+    return (hashes + 73 * labels if labels.dtype == xp.int32 else hashes) % PHASES * GOLDEN % PHASES
 
 
 def _lengths(x: Array) -> Array:

@@ -25,7 +25,6 @@ from refimpl.algorithms.rounding import (
     logits,
     longest_entries,
     residuals,
-    round_rows,
     round_weights,
     weighted_rows,
 )
@@ -39,6 +38,7 @@ from refimpl.mechanisms.exact_sum import (
     ExactSum,
     Rounded,
     Sum,
+    cell_counts,
     gram_matrix,
     integer_product,
     one_vs_rest,
@@ -61,6 +61,8 @@ Formula: TypeAlias = Callable[..., Array]
 """A function of arrays, entry by entry."""
 Total: TypeAlias = Callable[..., ExactSum]
 """`total(statistic, *arguments)`: a `Sum` over all the rows."""
+Cells: TypeAlias = Callable[[Array, Array], Array]
+"""`cells(x, y)`: on the host, the number of each row's cell, from that row alone."""
 
 
 class Rows(Protocol):
@@ -79,6 +81,9 @@ class Rows(Protocol):
     def count(self) -> ExactSum:
         """The number of people."""
 
+    def histogram(self, cells: Cells, size: int) -> ExactSum:
+        """The people in each cell, from the rows as they came. A person's rows share one count."""
+
     def rounded(self, frame: Frame) -> Total:
         """Round the rows as `frame` sees them."""
 
@@ -89,7 +94,9 @@ class WholeRows:
     sparse = False
 
     def __init__(self, x: Array, labels: Array, classes: int, groups: Array | None = None) -> None:
-        """`labels` are int32 indices or an int8 matrix, beside `x`. `groups` are on the host."""
+        """`labels` are int32 indices or an int8 matrix beside `x`, or float64 targets on the host,
+        where `groups` are too.
+        """
         if x.shape[0] > MAX_ROWS:
             raise ValueError(f"one array can have at most {MAX_ROWS:,} rows")
         xp, self._x, self._labels = array_namespace(x), x, labels
@@ -97,16 +104,21 @@ class WholeRows:
         self.grouped, self.multilabel = groups is not None, labels.ndim == 2
         self.like = xp.zeros(1, dtype=xp.float32, device=device(x))
         names = () if groups is None else np.unique(groups)
+        self._sizes = None if groups is None else (groups[:, None] == groups).sum(axis=1)
         self._people = [constant(np.flatnonzero(groups == name), x, xp.int64) for name in names]
 
     def count(self) -> ExactSum:
         people = len(self._people) if self.grouped else self._x.shape[0]
         return ExactSum(lambda: np.asarray(people * BOUND, np.int64), (), BOUND, np.zeros(0))
 
+    def histogram(self, cells: Cells, size: int) -> ExactSum:
+        counts = cell_counts(cells(self._x, self._labels), size, self._sizes)
+        return ExactSum(lambda: counts, (size,), PERSON, np.zeros(0))
+
     def rounded(self, frame: Frame) -> Total:
-        xp = array_namespace(self._x)
-        q, lengths = round_rows(self._x, *frame)
-        rows = described(q, lengths, self._labels, xp.ones_like(lengths, dtype=xp.bool))
+        xp, (q, lengths) = array_namespace(self._x), frame.round(self._x)
+        labels = constant(frame.labels(self._labels), self.like) if frame.units else self._labels
+        rows = described(q, lengths, labels, xp.ones_like(lengths, dtype=xp.bool))
         people = [Rounded(*(xp.take(part, at, axis=0) for part in rows)) for at in self._people]
 
         def add(statistic: Sum, *arguments: Any) -> Array:

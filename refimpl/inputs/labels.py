@@ -30,6 +30,11 @@ _PLAIN = {str, int, float, bool}
 
 def column(name: str, values: Any, X: Array, first_row: int = 0) -> Array:
     """One value for each row of `X`, as a NumPy vector of numbers or of strings."""
+    vector = _vector(name, values, X, first_row)
+    return vector if name == "groups" else plain(name, vector, first_row)
+
+
+def _vector(name: str, values: Any, X: Array, first_row: int) -> Array:
     if is_foreign_array(values):
         require_same_library(**{"X": X, name: values})
     vector = ids.group_ids(values, first_row) if name == "groups" else on_host(values)
@@ -39,7 +44,7 @@ def column(name: str, values: Any, X: Array, first_row: int = 0) -> Array:
         raise ValueError(f"{name} should be a 1d array, with a value a row, not {vector.shape}")
     if len(vector) != X.shape[0]:
         raise mismatch(X.shape[0], name, len(vector))
-    return vector if name == "groups" else plain(name, vector, first_row)
+    return vector
 
 
 def labels(y: Any, X: Array, first_row: int = 0) -> Array:
@@ -64,6 +69,29 @@ def labels(y: Any, X: Array, first_row: int = 0) -> Array:
             "with a column for each label"
         )
     return ones.astype(np.int8)
+
+
+def targets(y: Any, X: Array, first_row: int = 0) -> Array:
+    """A finite float64 for each row. As in a file, it may be written as text."""
+    vector = _vector("y", required(y), X, first_row)
+    if vector.dtype.kind in "biuf":
+        values = vector.astype(np.float64, copy=False)
+    else:
+        values = np.fromiter(map(_as_float, vector), np.float64, len(vector))
+    for row in np.flatnonzero(~np.isfinite(values))[:1]:
+        raise ValueError(
+            f"row {first_row + row} of y is {vector[row : row + 1].tolist()[0]!r:.80}, but a "
+            "regressor's target is a number, and not missing, NaN or infinite; drop such rows, or "
+            "for classes use a classifier"
+        )
+    return values
+
+
+def _as_float(item: Any) -> float:
+    try:
+        return np.nan if isinstance(item, complex | np.datetime64 | np.timedelta64) else float(item)
+    except (TypeError, ValueError, OverflowError):
+        return np.nan
 
 
 def label_names(classes: Array | None, columns: int) -> Array:
@@ -133,7 +161,8 @@ def classes_in(y: Array, private_rows: int = 0) -> Array:
     if is_continuous or (is_many and 0 < private_rows < 2 * len(classes)):
         raise ValueError(
             "Unknown label type: y is continuous, or has a value for nearly every row, but a "
-            "classifier needs classes; put the values into public ranges, and list those as classes"
+            "classifier needs classes; use PrivateRegressor or --target, or put the values into "
+            "public ranges, and list those as classes"
         )
     limits.check_classes(len(classes))
     if len(classes) < 2:

@@ -21,6 +21,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+import numpy as np
 from array_api_compat import array_namespace, device, is_writeable_array
 
 from refimpl.dispatch import Array, compiled, kernel
@@ -44,7 +45,7 @@ class Rounded(NamedTuple):
 
     q: Array
     labels: Array
-    """Indices of classes or, with several labels a row, a 0 or a 1 for each class."""
+    """Indices of classes, a 0 or a 1 for each class, or numeric targets."""
     lengths: Array
     """The row's norm before it was scaled."""
     phases: Array
@@ -202,6 +203,19 @@ def one_vs_rest(
 
 def one_vs_rest_bound(classes: int, alpha: Fraction) -> float:
     return BOUND * math.sqrt(alpha.denominator**2 + alpha.numerator**2 * (classes - 1))
+
+
+def cell_counts(cells: Array, size: int, rows: Array | None = None) -> Array:
+    """On the host: the people in each of `size` cells, with `PERSON` for one.
+
+    `cells` has a line for each row, and `rows` says how many its person has. If a line names k
+    different cells, one person moves the counts by at most `PERSON` · √k.
+    """
+    if rows is None:
+        return PERSON * np.bincount(cells.ravel(), minlength=size).astype(np.int64)
+    counts = np.zeros(size, np.int64)
+    np.add.at(counts, cells.T, PERSON // rows)
+    return counts
 
 
 def _stacked(parts: Iterator[Array], count: int) -> Array:
