@@ -117,6 +117,12 @@ def round_weights(w: Array, factor: float) -> tuple[Array, Array]:
     return xp.astype(xp.round(w / step), xp.int8), step * factor
 
 
+def two_digits(w: Array) -> tuple[Array, float]:
+    """A vector on the host as step · (128 · high + low), and the step."""
+    step = float(np.max(np.abs(w)) + 1e-30) / (128 * BYTE)
+    return np.stack(np.divmod(np.round(w / step), 128)), step
+
+
 def logits(products: Array, rows: Rounded, scale: Array) -> Array:
     """(classes, rows), for rows of norm 1. `products` is the rounded weights times qᵀ."""
     return array_namespace(products).astype(products, scale.dtype) * (scale / rows.norms)
@@ -146,6 +152,40 @@ def as_bytes(values: Array) -> Array:
 def _spread(count: int, like: Array) -> Array:
     xp = array_namespace(like)
     return xp.arange(count, dtype=xp.int32, device=device(like)) % PHASES * GOLDEN % PHASES
+
+
+# A regression's errors.
+
+
+class Link(NamedTuple):
+    """Straight between evenly spaced knots, and straight on past the ends. On the host."""
+
+    first: float
+    gap: float
+    values: Array
+    slopes: Array
+    """What an error at each knot is divided by."""
+
+    @property
+    def knots(self) -> Array:
+        return self.first + self.gap * np.arange(len(self.values))
+
+
+def errors(
+    rows: Rounded, w: Array, step: float, first: float, table: Array
+) -> tuple[Array, Array, Array]:
+    """Each row's place among the knots, its y − link(w v), and the slope there.
+
+    `w` has two digits. Its `step` and the `first` knot are in gaps. `table` has the link's values
+    and slopes.
+    """
+    xp = array_namespace(w)
+    digits = xp.astype(integer_product(w, rows.q.mT), xp.float32)
+    places = (128 * digits[0, :] + digits[1, :]) * (rows.lengths / rows.norms * step) - first
+    below = xp.floor(xp.clip(places, min=0.0, max=table.shape[1] - 2.0))
+    at = xp.astype(below, xp.int32)
+    low, high, slopes = (xp.take(line, at) for line in (table[0, :], table[0, 1:], table[1, :]))
+    return places, rows.labels - (low + (places - below) * (high - low)), slopes
 
 
 # Rows for a Gram matrix.

@@ -19,13 +19,17 @@ from refimpl.algorithms.rounding import (
     PHASES,
     WIDE_NORM,
     Frame,
+    Link,
+    Units,
     as_bytes,
     described,
     dithered,
+    errors,
     logits,
     longest_entries,
     residuals,
     round_weights,
+    two_digits,
     weighted_rows,
 )
 from refimpl.dispatch import Array, compiled, constant, to_host
@@ -132,6 +136,19 @@ class WholeRows:
         return totals(self, add)
 
 
+class InUnits:
+    """`Rows` with numeric targets, which every frame sees in these `units`."""
+
+    def __init__(self, rows: Rows, units: Units) -> None:
+        self._rows, self._units = rows, units
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._rows, name)
+
+    def rounded(self, frame: Frame) -> Total:
+        return self._rows.rounded(frame._replace(units=self._units))
+
+
 def totals(rows: Rows, add: Callable[..., Array]) -> Total:
     """From a function that adds a statistic up. A number or a vector is released on the host, in
     float64, since the algorithms choose their settings from those.
@@ -236,6 +253,25 @@ class RowSums:
         row_norm = ROW_NORM if rows.grouped or rows.multilabel else max_norm
         statistic = outer_products(_residuals_at, (rows.classes, rows.width), clips_people=True)
         return self._total(statistic, *round_weights(w, factor), row_norm, offsets)
+
+    def error_sizes(self, w: Array, link: Link, cells: int) -> ExactSum:
+        """1 in cell ⌊log₂|e|⌋ + `cells`/2, or the nearest; 1. The error e is y − link(w v)."""
+        return self._at(tally(partial(_error_sizes, cells=cells), (cells,)), w, link)
+
+    def error_gradient(self, w: Array, link: Link, clip: float, reach: float) -> ExactSum:
+        """x · e/slope · min(1, `reach`/‖v‖), clipped to `clip`; `clip`. The slope is the link's."""
+        return self._at(outer_products(_error_entries, (self._rows.width,)), w, link, clip, reach)
+
+    def near_knots(self, w: Array, link: Link, clip: float | None = None) -> ExactSum:
+        """1, or else e clipped to `clip`, shared between the two knots round w v; 1, or `clip`."""
+        return self._at(tally(_near_knots, link.values.shape), w, link, clip)
+
+    def _at(self, statistic: Sum, w: Array, link: Link, *more: Any) -> ExactSum:
+        """From weights and a link on the host."""
+        like, (digits, step) = self._rows.like, two_digits(w)
+        table = constant(np.stack([link.values, link.slopes]), like)
+        w = constant(digits, like, array_namespace(like).int8)
+        return self._total(statistic, w, step / link.gap, link.first / link.gap, table, *more)
 
     def member_sums(self) -> ExactSum:
         """y xᵀ; 1. For one label a row."""
@@ -345,6 +381,40 @@ def _residuals_at(
     rows: Rounded, w: Array, scale: Array, max_norm: float, offsets: Array | None
 ) -> Array:
     return residuals(integer_product(w, rows.q.mT), rows, scale, max_norm, offsets)
+
+
+@compiled
+def _error_sizes(
+    rows: Rounded, w: Array, step: float, first: float, table: Array, *, cells: int
+) -> Array:
+    xp, (_, e, _) = array_namespace(w), errors(rows, w, step, first, table)
+    sizes = xp.log2(xp.clip(xp.abs(e), min=1e-30)) + cells // 2
+    cell = xp.astype(xp.clip(sizes, min=0.0, max=cells - 1.0), xp.int32)
+    return one_hot(cell, cells, like=w, axis=0) * BYTE
+
+
+@compiled
+def _error_entries(
+    rows: Rounded, w: Array, step: float, first: float, table: Array, clip: float, reach: float
+) -> Array:
+    xp, (_, e, slopes) = array_namespace(w), errors(rows, w, step, first, table)
+    e = xp.clip(e / (slopes * clip) * xp.clip(reach / rows.lengths, max=1.0), min=-1.0, max=1.0)
+    longest = longest_entries(rows)
+    return as_bytes(xp.minimum(dithered((e * longest)[None, :], rows.phases), longest))
+
+
+@compiled
+def _near_knots(
+    rows: Rounded, w: Array, step: float, first: float, table: Array, clip: float | None
+) -> Array:
+    xp, (places, e, _) = array_namespace(w), errors(rows, w, step, first, table)
+    knots = table.shape[1]
+    places = xp.clip(places, min=0.0, max=knots - 1.0)
+    e = xp.ones_like(e) if clip is None else xp.clip(e / clip, min=-1.0, max=1.0)
+    whole = xp.clip(dithered(e[None, :] * BYTE, rows.phases), max=float(BYTE))
+    above = xp.round(whole * (places - xp.floor(places)))
+    below = one_hot(xp.astype(places, xp.int32), knots, like=w, axis=0)
+    return below * as_bytes(whole - above) + xp.roll(below, 1, axis=0) * as_bytes(above)
 
 
 @compiled

@@ -37,7 +37,7 @@ class CheckedBatches:
     """Each pass gives the number of every batch's first row, and the batch, checked.
 
     An array's rows stay where they are, and a stream's come to the host. Labels and groups are on
-    the host. `unit` is the one that the caller asked for, if any.
+    the host. `unit` is the one that the caller asked for, if any. `numeric` reads `y` as targets.
     """
 
     def __init__(
@@ -50,9 +50,10 @@ class CheckedBatches:
         call: str = "fit",
         keep_sparse: bool = False,
         first_row: int = 0,
+        numeric: bool = False,
     ) -> None:
         self._given = Batch(X, y, groups)
-        self._keep_sparse, self._first_row = keep_sparse, first_row
+        self._keep_sparse, self._first_row, self._numeric = keep_sparse, first_row, numeric
         self._unit, self._call, self._is_first_pass = unit, call, True
         self.in_memory = not is_stream(X) or (keep_sparse and sparse.is_wide(X))
         # The first batch sets these.
@@ -89,9 +90,10 @@ class CheckedBatches:
             raise ValueError(f"{self._call} needs labels: pass y, or batches (x, y)")
         if not self.form and raw.groups is None and self._unit != "row":
             ids.require_no_id_column(raw.x, "groups", "pass unit='row'")
-        batch = checked(raw, first_row, one_dtype=is_fit)
+        batch = checked(raw, first_row, one_dtype=is_fit, numeric=self._numeric)
         named = containers.with_names(raw.x, batch.x)
         form = _form(batch, named, raw.y if self._given.y is None else self._given.y, is_fit)
+        form |= {"labels": "targets"} if self._numeric else {}
         if not self.form:
             self._require_unit(grouped=batch.groups is not None)
             row = sparse.expanded(unsplit(batch.x)[:1, ...])
@@ -116,13 +118,15 @@ class CheckedBatches:
             )
 
 
-def checked(batch: Batch, first_row: int = 0, one_dtype: bool = True) -> Batch:
+def checked(
+    batch: Batch, first_row: int = 0, one_dtype: bool = True, numeric: bool = False
+) -> Batch:
     """From any containers, a finite matrix with its labels and groups."""
     ids.require_aligned(X=batch.x, y=batch.y, groups=batch.groups)
     x = batch.x
     if not isinstance(x, sparse.CompressedRows):
         x = containers.features(x, first_row, one_dtype=one_dtype)
-    y = labels.labels(batch.y, x, first_row)
+    y = (labels.targets if numeric else labels.labels)(batch.y, x, first_row)
     groups = None if batch.groups is None else labels.column("groups", batch.groups, x, first_row)
     return Batch(x, y, groups)
 

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 from array_api_compat import is_array_api_obj
-from sklearn.utils import column_or_1d
 
 from refimpl import checks, limits
 from refimpl.dispatch import Array, to_host
@@ -39,6 +38,8 @@ def _vector(name: str, values: Any, X: Array, first_row: int) -> Array:
         require_same_library(**{"X": X, name: values})
     vector = ids.group_ids(values, first_row) if name == "groups" else on_host(values)
     if vector.ndim == 2 and vector.shape[1] == 1:
+        from sklearn.utils import column_or_1d  # which prediction does without
+
         vector = column_or_1d(vector, warn=True)
     if vector.ndim != 1:
         raise ValueError(f"{name} should be a 1d array, with a value a row, not {vector.shape}")

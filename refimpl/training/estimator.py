@@ -63,6 +63,11 @@ class PrivateModel(LinearModel):
         """Open a saved model. Its weights are NumPy arrays, and it predicts on any array type."""
         return into_model(cls(backend=backend), container.read(path))
 
+    def _check_settings(self) -> FitSettings:
+        names = {field.name for field in fields(FitSettings)}
+        own = {name: value for name, value in vars(self).items() if name in names}
+        return FitSettings(**own, numeric=not is_classifier(self))
+
     def _fit(
         self,
         settings: FitSettings,
@@ -248,9 +253,6 @@ class PrivateClassifier(PrivateScoreMixin, PrivateModel):
             weights = [[label, float(weight)] for label, weight in by_label(weights).items()]
         contents.sections["config"] |= {"class_weight": weights, "multilabel": self.multilabel_}
         container.write(path, contents)
-
-    def _check_settings(self) -> FitSettings:
-        return FitSettings(*(getattr(self, field.name) for field in fields(FitSettings)))
 
     def _fill(self, contents: container.Contents) -> None:
         config, is_public = contents.sections["config"], self.privacy_report_.classes_public

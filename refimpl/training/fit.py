@@ -16,7 +16,7 @@ from refimpl.accounting import Budget, gaussian_epsilon
 from refimpl.accounting.account import Payment
 from refimpl.accounting.budget import check_budget
 from refimpl.accounting.charges import check_unit
-from refimpl.algorithms import METHODS, ONE_VS_REST
+from refimpl.algorithms import ALGORITHMS, METHODS, ONE_VS_REST, REGRESSION
 from refimpl.algorithms.private_descent import COUNT_SHARE, Options, signal_of, whitens
 from refimpl.dispatch import (
     Array,
@@ -55,20 +55,22 @@ _rehearsed: set[tuple[Any, ...]] = set()
 
 @dataclass(frozen=True)
 class FitSettings:
-    """The arguments of a `PrivateClassifier`. Making one checks them."""
+    """The arguments of a private estimator. Making one checks them."""
 
     epsilon: float
     delta: float | None
-    classes: Any
     unit: str | None
-    method: str
     budget: Budget | None
     random_state: int | None
     backend: str | None
-    steps: int | None
-    class_weight: Any
     progress: bool
-    check_scales: bool
+    classes: Any = None
+    method: str = "auto"
+    steps: int | None = None
+    class_weight: Any = None
+    check_scales: bool = False
+    numeric: bool = False
+    """Whether `y` holds a regression's targets."""
 
     def __post_init__(self) -> None:
         checks.positive("epsilon", self.epsilon)
@@ -88,6 +90,10 @@ class FitSettings:
         check_budget(self.budget)
         known_backend(self.backend)
 
+    @property
+    def algorithm(self) -> str:
+        return REGRESSION if self.numeric else self.method
+
     def facts(self, public: PublicExamples | None) -> dict[str, Any]:
         """What every worker, and a fit that resumes, must share. A checkpoint records these."""
         weights = self.class_weight
@@ -97,7 +103,7 @@ class FitSettings:
                 sorted((str(k), checks.positive("a class's weight", v)) for k, v in pairs)
             )
         return {
-            "method": self.method,
+            "method": self.algorithm,
             "steps": None if self.steps is None else int(self.steps),
             "seeded": self.random_state is not None,
             "classes_public": labels.is_listed(self.classes),
@@ -116,6 +122,8 @@ class FitResult(NamedTuple):
     """A lower bound from the noisy count, so it is public."""
     too_small: list[Any]
     """The classes that noisy counts show to be too small to learn."""
+    link: Array | None = None
+    """A regression's. Its weights are then on the host, in float64, as this is."""
 
 
 def run(
@@ -157,7 +165,8 @@ def run(
         # 2. Read the rows once, and check them. Methods with width × width matrices gain nothing
         # from sparse rows, and before format version 3 a fit made them dense.
         keep_sparse = settings.method in ("auto", "adam") and not is_old
-        sources = open_sources(given, workers, scratch, unit=settings.unit, keep_sparse=keep_sparse)
+        rules = {"unit": settings.unit, "keep_sparse": keep_sparse, "numeric": settings.numeric}
+        sources = open_sources(given, workers, scratch, **rules)
         survey = _first_pass(settings, sources, classes, public, payment, target, resumes, workers)
         with workers.together():
             order = _class_order(settings, survey)
@@ -182,39 +191,43 @@ def run(
         needed, squares = _memory(settings.method, survey, target.mu)
         rows = lay_out(sources, survey, backend, threads, workers, needed, scratch)
         with workers.together():
-            _rehearse(rows, settings.method, squares)
+            _rehearse(rows, settings.algorithm, squares)
 
         # 5. Run the algorithm. Its first release charges the budget.
         noise = NoiseSource(
             NoiseKey(seed), payment, threads, workers, checkpoint, rows.share_a_device_type
         )
         accountant = CountingAccountant(target, noise, LEAST_COUNT if survey.grouped else 1)
-        head = METHODS[settings.method](rows, accountant, options)
+        head = ALGORITHMS[settings.algorithm](rows, accountant, options)
         noise.finish()
 
         # 6. Hand the weights back, in the order of the classes and the array type of the rows.
         def hand_back(weights: Array) -> Array:
             if workers.size > 1:  # one with no rows may be of another kind, and round differently
                 weights = workers.from_leader(lambda: weights)
+            if settings.numeric:  # whose targets may be far from zero
+                return weights
             weights = constant(weights[order], like, result_dtype(like))
             return weights if sharded is None else sharded.replicate(weights)
 
         coef, intercept = map(hand_back, head[:2])
+        link = hand_back(head.link) if settings.numeric else None
     report = PrivacyReport(
         epsilon=gaussian_epsilon(accountant.target.mu, accountant.target.delta),
         delta=accountant.target.delta,
         mu=accountant.target.mu,
-        method=settings.method,
+        method=settings.algorithm,
         unit=survey.unit,
         seeded=seed is not None,
-        classes_public=classes is not None,
+        classes_public=classes is not None or settings.numeric,
         releases=tuple(accountant.releases),
         public_examples=len(public.y) if public is not None and head.used_start else 0,
         backend=rows.runs_on,
     )
     layout = reader.layout or {"n_features_in_": survey.width}  # a worker may have no rows
-    too_small = survey.classes[head.too_small[order]].tolist()
-    return FitResult(coef, intercept, survey, layout, report, accountant.fewest_people, too_small)
+    too_small = [] if settings.numeric else survey.classes[head.too_small[order]].tolist()
+    fewest = accountant.fewest_people
+    return FitResult(coef, intercept, survey, layout, report, fewest, too_small, link)
 
 
 def _target(settings: FitSettings, checkpoint: Checkpoint | None, workers: ProcessGroup) -> Target:
@@ -317,5 +330,5 @@ def _rehearse(rows: BlockRows, method: str, whiten: bool) -> None:
     """A step on no rows, once in a process: what cannot be compiled or run then costs no ε."""
     empty, kind = rows.emptied(any_classes=method in ONE_VS_REST)
     if (case := (kind, method, whiten)) not in _rehearsed:
-        METHODS[method](empty, Rehearsal(_NO_NOISE if whiten else 1.0), Options(1))
+        ALGORITHMS[method](empty, Rehearsal(_NO_NOISE if whiten else 1.0), Options(1))
         _rehearsed.add(case)
