@@ -141,6 +141,9 @@ class LabelledRows(NamedTuple):
     def pull_back(self, residuals: Array) -> Array:
         return residuals @ self.x
 
+    def squares(self) -> Array:
+        return array_namespace(self.x).vecdot(self.x, self.x)
+
 
 class Sums(NamedTuple):
     """All that squared loss needs of a linear head's rows: their summed gradient is wG − B."""
@@ -321,8 +324,8 @@ def _can_share(objective: Objective, radius: float) -> bool:
 
     Step 1 of the proof needs fewer rows never to be measured from `sums` if more were not.
     """
-    xp = array_namespace(objective.parts[0].x)
-    squares = [(part, xp.vecdot(part.x, part.x)) for part in objective.parts]
+    xp = array_namespace(objective.parts[0].labels)
+    squares = [(part, part.squares()) for part in objective.parts]
 
     def largest(power: int) -> float:
         return max(float(xp.max(objective.weighted(*each, power=power))) for each in squares)

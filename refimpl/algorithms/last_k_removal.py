@@ -139,6 +139,9 @@ class FeatureRows(NamedTuple):
         _, vjp, public = self.jacobian
         return xp.concat([head, vjp(residuals.mT @ xp.astype(public, residuals.dtype))])
 
+    def squares(self) -> Array:
+        return array_namespace(self.x).vecdot(self.x, self.x)
+
 
 class Problem(NamedTuple):
     """F. Whole arrays are one part: `Problem([FeatureRows(x, y)], outputs, loss, l2_reg)`."""

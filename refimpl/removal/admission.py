@@ -6,6 +6,7 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 
 from refimpl import protected
 from refimpl.dispatch import Array, sharding_of
@@ -26,9 +27,11 @@ from refimpl.inputs.ids import (
     row_ids,
 )
 from refimpl.inputs.labels import classes_in, on_host, plain, require_comparable
+from refimpl.inputs.sparse import CompressedRows
 from refimpl.inputs.spelling import lacks_digits, loosely
 from refimpl.removal.certificate import Guarantee
 from refimpl.removal.ledger import Ledger, forgotten, private_models
+from refimpl.removal.matrix import loose_hashes
 from refimpl.removal.retained import RemovalState, Retained
 from refimpl.removal.settings import check_scale
 from refimpl.removal.usefulness import check_addition
@@ -44,6 +47,8 @@ def checked_rows(X: Any, y: Any) -> tuple[Array, Array]:
             "X spans several processes, but a removable model keeps its rows in one; "
             "gather them, and fit there"
         )
+    if issparse(X) and X.ndim == 2 and 0 not in X.shape:
+        X = CompressedRows.of(X, 0)
     x, labels, _ = checked(Batch(X, y))
     if labels.ndim != 1:
         raise ValueError(f"y should be a 1d array, with a value a row, not {labels.shape}")
@@ -97,8 +102,7 @@ def require_same_people(old: Retained, x: Array, ids: list[Id]) -> None:
     """
 
     def owners(rows: Array, names: Iterable[Id]) -> dict[int, Id]:
-        keys = [hash(row.tobytes()) for row in rows.astype(np.float32, copy=False)]
-        counts = Counter(keys)
+        counts = Counter(keys := loose_hashes(rows))
         return {key: name for key, name in zip(keys, names, strict=True) if counts[key] == 1}
 
     before, first = owners(old.x[old.live], old.live_ids()), dict[Id, Id]()
@@ -197,7 +201,7 @@ def widened_classes(classes: Array, new: Any, labels: Array, is_public: bool) ->
 
 def grown(rows: Retained, x: Array, labels: Array, ids: list[Id], guarantee: Guarantee) -> Retained:
     """`x` is in the dtype of the old rows. A wider one would outlive the row that brought it."""
-    if len(overflowed := np.flatnonzero(~np.isfinite(x).all(axis=1))):
+    if len(overflowed := (abs(x) == np.inf).nonzero()[0]):
         raise ValueError(f"row {overflowed[0]} of X overflows {x.dtype}, the type of the old rows")
     check_scale(guarantee, x)
     check_addition(guarantee, x, rows.x)
@@ -314,8 +318,8 @@ def _is_text(name: Id) -> bool:
 
 
 def _keys(x: Array, labels: Array, ids: Sequence[Id | None] | None) -> list[int]:
-    names = [None] * len(x) if ids is None else ids
-    return list(map(hash, zip(map(np.ndarray.tobytes, x), labels.tolist(), names, strict=True)))
+    names = [None] * len(labels) if ids is None else ids
+    return list(map(hash, zip(loose_hashes(x), labels.tolist(), names, strict=True)))
 
 
 def _runs(keys: list[int]) -> set[tuple[int, ...]]:

@@ -9,11 +9,11 @@ import numpy as np
 from refimpl import checks, container, protected
 from refimpl.accounting.charges import noting_charges, now
 from refimpl.dispatch import Array, known_backend, to_host
-from refimpl.inputs import containers
+from refimpl.inputs import containers, sparse
 from refimpl.inputs.labels import class_indices, classes_for, classes_in, listed_classes
 from refimpl.linear.head import file_columns
 from refimpl.mechanisms.keys import NoiseKey, key_on_stream, require_eager
-from refimpl.removal import admission, ledger, settings, signatures, store, updates
+from refimpl.removal import admission, ledger, matrix, settings, signatures, store, updates
 from refimpl.removal.certificate import Certificate, Guarantee
 from refimpl.removal.certified_model import CertifiedModel
 from refimpl.removal.ledger import Ledger, PendingEntry
@@ -134,7 +134,7 @@ class RemovableClassifier(CertifiedModel):
         Parameters
         ----------
         X, y
-            The rows, of shape (rows, width), and a label for each.
+            The rows, of shape (rows, width), and a label for each. Sparse rows stay sparse.
         ids
             An integer, string, UUID, date or bytes for each row. One person's rows may share one.
             By default they are the row numbers, and never a frame's index. An id that this model
@@ -156,15 +156,17 @@ class RemovableClassifier(CertifiedModel):
             pairs = settings.weight_pairs(self.class_weight, classes, earlier)
             entries, numbered = admission.continued_ledger(old, names, ids is None, overwrite)
             pending, key = self._pending("fit", entries, signing_key), self._key(len(entries))
-            require_room(values := to_host(x), len(classes), guarantee)
-            values = np.array(values, np.result_type(values.dtype, np.float32), order="C")
+            if not (is_sparse := sparse.is_sparse(X)):  # before the copy
+                require_room(to_host(x), len(classes), guarantee)
+            values = matrix.copy_of(x, is_sparse)
             if old and ledger.private_models(entries):
                 admission.require_same_people(old.rows, values, names)
             rows = Retained.of(values, class_indices(labels, classes), names)
             settings.check_scale(guarantee, rows.x)
             report = RemovalReport(guarantee, listed is not None, "", b"", pairs)
             state = RemovalState(rows, b"", entries, 0.0, index_ignored, numbered)
-            update = updates.new_weights(pending, report, state, classes, key, x, self.backend)
+            like = sparse.expanded(x[:1]) if isinstance(x, sparse.CompressedRows) else x
+            update = updates.new_weights(pending, report, state, classes, key, like, self.backend)
             carried = self._carried_over(state, layout, overwrite)
             self._adopt(classes, layout)
             self.__dict__.update(update, **carried)
@@ -218,8 +220,7 @@ class RemovableClassifier(CertifiedModel):
             indices = class_indices(labels, classes)
             names, back, index_ignored = admission.added_ids(ids, X, y, x, state, returning, exact)
             rows = self._relabelled(state.rows, self.classes_, classes)
-            with np.errstate(over="ignore"):
-                values = np.asarray(to_host(x), rows.x.dtype)
+            values = matrix.copy_of(x, sparse.is_sparse(rows.x), rows.x.dtype)
             if not again:
                 admission.require_new(rows, values, indices, None if state.numbered else names)
             rows = admission.grown(rows, values, indices, names, report.guarantee)

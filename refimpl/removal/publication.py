@@ -105,13 +105,14 @@ def verify(
     objective: Objective,
     w: Array,
     rounding: float,
+    columns: Array = None,
 ) -> None:
     """Raise unless the published `w` could be the certificate's mechanism at work on `objective`.
 
-    `rounding` bounds how far storing the weights has moved them.
+    `rounding` bounds how far storing the weights has moved them. `objective_on` gives `columns`.
     """
     check_certificate(certificate, matches)
-    what, noise, slack = noise_in(objective, w, certificate, rounding)
+    what, noise, slack = noise_in(objective, w, certificate, rounding, columns)
     require_noise(what, noise, certificate.sigma, slack)
 
 

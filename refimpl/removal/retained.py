@@ -9,15 +9,17 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
+from scipy.sparse import issparse
 
 from refimpl.dispatch import Array
 from refimpl.inputs.ids import Id, person
 from refimpl.inputs.labels import class_indices
+from refimpl.removal import matrix
 from refimpl.removal.certificate import ClassWeight, Guarantee, VerificationError
 from refimpl.removal.ledger import Ledger, Proof, check_chain, forgotten
+from refimpl_common.removal.sparse import without_rows
 
-_ARRAYS = ("x", "labels", "digests", "live")
-_HASHED_ENTRIES = 2**15  # a float64 copy of this many stays in the cache
+_ARRAYS = ("labels", "digests", "live")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Retained:
     """The rows, on the host. A forgotten one keeps its position for the solver, until `compact`."""
 
     x: Array
+    """Dense or sparse: see `matrix`."""
     labels: Array
     """Indices into the class list."""
     ids: list[Id | None]
@@ -39,7 +42,7 @@ class Retained:
     def of(cls, x: Array, labels: Array, ids: list[Id]) -> Self:
         """Takes ownership of the arrays."""
         table = row_digests(x, labels, ids)
-        return cls(x, labels, list(ids), table, np.ones(len(x), dtype=bool), _shared(ids))
+        return cls(x, labels, list(ids), table, np.ones(len(ids), dtype=bool), _shared(ids))
 
     @property
     def count(self) -> int:
@@ -61,23 +64,29 @@ class Retained:
         for at in positions.tolist():
             ids[at] = None
         live[positions] = False
-        return replace(self, ids=ids, live=live)
+        x = without_rows(self.x, positions) if issparse(self.x) else self.x
+        return replace(self, x=x, ids=ids, live=live)
 
     def extended(self, x: Array, labels: Array, ids: list[Id]) -> Self:
         """A compact copy with more rows. The old digests stay, so a changed row still shows."""
         old, new = self.compact(), self.of(x, labels, ids)
         arrays = {n: np.concatenate([getattr(old, n), getattr(new, n)]) for n in _ARRAYS}
         names = old.live_ids() + ids
-        return replace(old, ids=[*names], shared=_shared(names), **arrays)
+        return replace(
+            old, x=matrix.stacked(old.x, x), ids=[*names], shared=_shared(names), **arrays
+        )
 
     def wipe(self, positions: Array) -> None:
-        for array in (self.x, self.labels, self.digests):
-            array[positions] = 0
+        self.labels[positions] = self.digests[positions] = 0
+        if issparse(self.x):  # of which `without` has made a copy
+            self.x.data[:] = self.x.indices[:] = 0
+        else:
+            self.x[positions] = 0
 
     def compact(self) -> Self:
         """A copy that shows no trace of where rows were."""
         arrays = {name: getattr(self, name)[self.live] for name in _ARRAYS}
-        return replace(self, ids=[*self.live_ids()], **arrays)
+        return replace(self, x=self.x[self.live], ids=[*self.live_ids()], **arrays)
 
     def relabelled(self, old: Array, new: Array) -> Self:
         """A compact copy, whose labels count the `new` classes."""
@@ -137,7 +146,7 @@ class RemovalState:
     def overlap(self, new: Self) -> tuple[bool, bool]:
         """Whether a new fit shares a person with this one, and whether a row under one id."""
         before, after = (
-            dict(zip(loose_hashes(rows.x), map(str, rows.ids), strict=True))
+            dict(zip(matrix.loose_hashes(rows.x), map(str, rows.ids), strict=True))
             for rows in (self.rows.compact(), new.rows)
         )
         same_row = any(before.get(row) == name for row, name in after.items())
@@ -150,27 +159,18 @@ class RemovalState:
         return max(map(int, [*self.rows.live_ids(), *forgotten(self.ledger)])) + 1
 
 
-def loose_hashes(x: Array) -> list[int]:
-    """Of each row in float32, as the command line reads a file that pandas reads in float64."""
-    with np.errstate(over="ignore"):
-        return [hash(row.astype(np.float32).tobytes()) for row in x]
-
-
 def row_digests(x: Array, labels: Array, ids: Sequence[Id | None]) -> Array:
-    """For each row, the SHA-256 of the JSON `[id, label]` and then its values in float64."""
-    if not len(x) == len(labels) == len(ids):
+    """For each row, the SHA-256 of the JSON `[id, label]` and then its values."""
+    if not x.shape[0] == len(labels) == len(ids):
         raise ValueError("the rows, the labels and the ids differ in number")
-    digests, step = bytearray(), max(1, _HASHED_ENTRIES // max(x.shape[1], 1))
-    for start in range(0, len(x), step):
-        span = slice(start, start + step)
-        values = x[span].astype("<f8", order="C")
-        for row, label, name in zip(values, labels[span].tolist(), ids[span], strict=True):
-            # `json.dumps` of the pair would take longer than the hash.
-            text = name if type(name) is int else json.dumps(name)
-            digest = hashlib.sha256(f"[{text}, {label}]".encode())
-            digest.update(row)
-            digests += digest.digest()
-    return np.frombuffer(digests, np.uint8).reshape(len(x), 32)
+    digests = bytearray()
+    for row, label, name in zip(matrix.certified_bytes(x), labels.tolist(), ids, strict=True):
+        # `json.dumps` of the pair would take longer than the hash.
+        text = name if type(name) is int else json.dumps(name)
+        digest = hashlib.sha256(f"[{text}, {label}]".encode())
+        digest.update(row)
+        digests += digest.digest()
+    return np.frombuffer(digests, np.uint8).reshape(len(ids), 32)
 
 
 def _shared(ids: list[Id]) -> frozenset[Id]:

@@ -13,6 +13,7 @@ from refimpl.dispatch import Array
 from refimpl.inputs.labels import by_label, public_weights
 from refimpl.removal.certificate import LIMITS, ClassWeight, Guarantee
 from refimpl.removal.ledger import Ledger
+from refimpl.removal.matrix import squared_lengths
 from refimpl.removal.publication import MECHANISMS
 
 _LARGEST_DEFAULT_RADIUS = {"logistic": 1e-3, "squared": 1e-5}
@@ -62,15 +63,14 @@ def linear_head_guarantee(*, mechanism: Any, perturbation: Any, **settings: Any)
 def check_scale(guarantee: Guarantee, x: Array) -> None:
     """Refuse rows on which float64 cannot reach the guarantee's radius."""
     with np.errstate(over="ignore"):
-        squares = np.einsum("ij,ij->i", x, x, dtype=np.float64)
-        length = math.sqrt(squares.mean() + 1)
+        length = math.sqrt((squares := squared_lengths(x)).mean() + 1)
     # A gradient's rounding error grows with the rows, and the solver must get below λr.
     reach = _HOPELESS * guarantee.l2_reg * (guarantee.radius or guarantee.sigma) / math.ulp(1.0)
     if not length < min(max(reach, 1e8), 1e100):
         row = int(squares.argmax())
         raise RowsTooLong(
             f"the rows of X are too long to solve for: row {row} has an entry of "
-            f"{np.abs(x[row]).max():.3g}; scale them to about unit norm, for example with "
+            f"{abs(x[[row]]).max():.3g}; scale them to about unit norm, for example with "
             "sklearn.preprocessing.normalize"
         )
 

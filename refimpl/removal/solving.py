@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from array_api_compat import array_namespace
+from scipy.sparse import issparse
 
 from refimpl import dispatch
 from refimpl.algorithms import descent_to_delete, guo
@@ -18,12 +19,13 @@ from refimpl.algorithms.descent_to_delete import (
 )
 from refimpl.dispatch import Array, Backend, constant, hand_over, sharding_of
 from refimpl.dispatch.uploads import without_mesh
+from refimpl.inputs.sparse import is_wide
 from refimpl.mechanisms.keys import NoiseKey
 from refimpl.removal import usefulness
 from refimpl.removal.certificate import Guarantee
 from refimpl.removal.retained import Retained
 from refimpl_common import memory
-from refimpl_common.removal import layout
+from refimpl_common.removal import layout, sparse
 from refimpl_common.removal import solver as tuned
 
 
@@ -33,11 +35,13 @@ class Solved:
 
     objective: Objective
     model: Solution | guo.Trained
+    columns: Array = None
+    """As `objective_on` gives them."""
 
     @property
     def w(self) -> Array:
         """Before `descent_to_delete` adds its noise."""
-        return self.model.w
+        return sparse.widened(self.model.w, self.columns)
 
     def prepared(self) -> "Solved":
         """Ready for many removals."""
@@ -79,7 +83,7 @@ def solve_request(
     forgotten row.
     """
     erases = removed is not None
-    if solver is not None and array_namespace(solver.w) is not backend.xp:
+    if solver is not None and array_namespace(solver.model.w) is not backend.xp:
         solver = None  # the model has been moved to another library, which counts as a load
     cache = solver and solver.model
     if solver and isinstance(cache, guo.Trained) and erases and classes == cache.w.shape[0]:
@@ -90,47 +94,62 @@ def solve_request(
         assert guarantee.radius is not None
         rest, gone = layout.split(solver.objective, removed)
         cache = tuned.before_removal(cache, rest, gone, removed)
-        return Solved(rest, solve_warm(rest, gone, cache, guarantee.radius)), rows
+        return Solved(rest, solve_warm(rest, gone, cache, guarantee.radius), solver.columns), rows
     rows = rows if rows.live.all() else rows.compact()
-    require_room(rows.x, classes, guarantee)
-    objective, w = objective_on(backend, like, rows, start(), guarantee, class_weights)
+    objective, w, columns = objective_on(backend, like, rows, start(), guarantee, class_weights)
+    w = w if columns is None else w.compress(columns, axis=1)
     if guarantee.radius is None:
         trained = guo.fit(_one_vs_rest(objective), w, guarantee.sigma, _limit(guarantee), key)
         return Solved(objective, trained), rows
     solution = solve_cold(objective, w, guarantee.radius, number, erases, loaded=solver is None)
-    return Solved(objective, solution), rows
+    return Solved(objective, solution, columns), rows
 
 
 def objective_on(
     backend: Backend, like: Array, rows: Retained, w: Array, guarantee: Guarantee, c: Array
-) -> tuple[Objective, Array]:
-    """F on compact rows with the class weights `c`, and the host's `w`, on `backend` by `like`."""
+) -> tuple[Objective, Array, Array]:
+    """F on compact rows with the class weights `c`, and the host's `w`, on `backend` by `like`.
+
+    For wide sparse rows, F is of the weights in a mask of columns, which comes last. No row has an
+    entry in any other, so the optimum there is zero, and zeros there add nothing to the gradient.
+    """
+    x, loss, classes = rows.x, guarantee.loss, len(w)
+    may_sum = guarantee.radius is not None and not is_wide(x)
+    if guarantee.radius is not None and sparse.pays(x, backend):
+        _require_bytes(x, classes, sparse.needed(x, classes) + usefulness.needed(x, classes))
+        parts, columns = sparse.parts_of(x, rows.labels, classes)
+        return Objective(parts, x.shape[0], loss, guarantee.l2_reg, c), w, columns
+    require_room(x, classes, guarantee)
     if (sharded := sharding_of(like)) is not None:  # the solver runs on one device
         _, like = sharded.shards()[0]
-    beside, loss, classes = hand_over(like[:1, :1], backend), guarantee.loss, len(w)
-    objective = layout.objective_of(rows.x, rows.labels, beside, loss, guarantee.l2_reg, classes, c)
-    if guarantee.radius is not None and layout.keeps_sums(loss, len(rows.x), w.shape[1], classes):
+    beside = hand_over(like[:1, :1], backend)
+    objective = layout.objective_of(x, rows.labels, beside, loss, guarantee.l2_reg, classes, c)
+    if may_sum and layout.keeps_sums(loss, x.shape[0], w.shape[1], classes):
         sums = [objective.sums_of(part, classes) for part in objective.parts]
         objective = replace(objective, sums=sums)
-    return objective, constant(w, beside, backend.xp.float64)
+    return objective, constant(w, beside, backend.xp.float64), None
 
 
 def noise_in(
-    objective: Objective, w: Array, guarantee: Guarantee, rounding: float
+    objective: Objective, w: Array, guarantee: Guarantee, rounding: float, columns: Array = None
 ) -> tuple[str, Array, float]:
     """Of published weights: in what their noise shows, an estimate of it, and that one's error."""
     if guarantee.radius is None:
         found = guo.noise_in(_one_vs_rest(objective), w, _limit(guarantee), rounding)
         return "the gradient's norm", *found
-    found = descent_to_delete.noise_in(objective, w, guarantee.radius, rounding)
-    return "the weights' distance from the optimum", *found
+    own = w if columns is None else w.compress(columns, axis=1)
+    noise, error = descent_to_delete.noise_in(objective, own, guarantee.radius, rounding)
+    if columns is not None:
+        noise = np.hstack([noise, w[:, ~columns]])
+    return "the weights' distance from the optimum", noise, error
 
 
 def require_room(x: Array, classes: int, guarantee: Guarantee) -> None:
-    """Refuse host rows whose solve cannot fit. What only saves time is taken if there is room."""
+    """Refuse host rows whose dense solve cannot fit. What only saves time needs no room."""
     rows, width, loss = x.shape[0], x.shape[1] + 1, guarantee.loss
     part = layout.part_rows(loss, rows, width, classes)
-    held = rows * (2 * np.result_type(x.dtype, np.float32).itemsize * width + 300)
+    itemsize = np.result_type(x.dtype, np.float32).itemsize
+    held = rows * ((1 if issparse(x) else 2) * itemsize * width + 300)
     work = 100 * width * classes + part * (16 * width + 80 * classes)
     if guarantee.radius is None:
         work += 32 * width**2 + rows * (16 * width + 40 * classes)
@@ -138,10 +157,15 @@ def require_room(x: Array, classes: int, guarantee: Guarantee) -> None:
         work += 8 * width * (width + classes) * (rows // part + 5)
     elif loss == "logistic":
         work += 40 * classes**2 + 48 * rows * classes * (layout.LOGIT_COST * classes <= width)
+    _require_bytes(x, classes, held + max(work, usefulness.needed(x, classes)))
+
+
+def _require_bytes(x: Array, classes: int, size: float) -> None:
+    (rows, width), kind = x.shape, "sparse rows" if issparse(x) else "rows"
     memory.require_room(
-        held + max(work, usefulness.needed(x.shape, classes)),
+        size,
         None,
-        f"a removable model of {rows:,} rows at width {width - 1:,} with {classes:,} classes",
+        f"a removable model of {rows:,} {kind} at width {width:,} with {classes:,} classes",
         "use fewer or narrower rows, or fewer classes",
     )
 

@@ -22,6 +22,7 @@ import numpy as np
 from refimpl import container, disk, protected
 from refimpl.container import STORE_FILE, Contents
 from refimpl.inputs.ids import row_ids
+from refimpl.removal import matrix
 from refimpl.removal.certificate import (
     Certificate,
     Guarantee,
@@ -30,7 +31,7 @@ from refimpl.removal.certificate import (
     guarantee_of,
 )
 from refimpl.removal.ledger import Ledger, Proof, forgotten, from_lines, proof_of, to_lines
-from refimpl.removal.retained import RemovalReport, RemovalState, Retained, loose_hashes
+from refimpl.removal.retained import RemovalReport, RemovalState, Retained
 
 KIND = "RemovableClassifier"
 SETTINGS = ("loss", "l2_reg", "epsilon", "delta", "radius", "mechanism", "perturbation")
@@ -78,7 +79,7 @@ def add_state(contents: Contents, state: RemovalState) -> None:
         "ledger": to_lines(state.ledger),
         "secret": state.secret,
     }
-    contents.tensors.update(rows=rows.x, labels=rows.labels)
+    contents.tensors.update(matrix.tensors_of(rows.x), labels=rows.labels)
     contents.tensors.update({name: np.frombuffer(blob, np.uint8) for name, blob in blobs.items()})
 
 
@@ -86,7 +87,7 @@ def read_state(contents: Contents, report: RemovalReport) -> RemovalState | None
     """None for an export."""
     if "rows" not in (tensors := contents.tensors):
         return None
-    x, labels = (np.require(tensors[name], requirements="W") for name in ("rows", "labels"))
+    x, labels = matrix.from_tensors(tensors), np.require(tensors["labels"], requirements="W")
     ids, lines, secret = (tensors[name].tobytes() for name in ("ids", "ledger", "secret"))
     classes, width = tensors["coef"].shape
     if x.shape != (len(labels), width):
@@ -257,11 +258,10 @@ def _rows(contents: Contents, ledger: Ledger) -> Counter[tuple[Any, ...]]:
         return Counter()
     ids, erased = json.loads(tensors["ids"].tobytes()), forgotten(ledger)
     classes = contents.sections["config"]["classes"]
+    hashes = matrix.loose_hashes(matrix.from_tensors(tensors))
     return Counter(
         (str(name), str(classes[label]), row)
-        for name, label, row in zip(
-            ids, tensors["labels"], loose_hashes(tensors["rows"]), strict=True
-        )
+        for name, label, row in zip(ids, tensors["labels"], hashes, strict=True)
         if name not in erased
     )
 

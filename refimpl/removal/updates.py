@@ -30,7 +30,7 @@ from refimpl.removal.certificate import (
 from refimpl.removal.ledger import PendingEntry, entered, private_models, proof_of
 from refimpl.removal.retained import RemovalReport, RemovalState
 from refimpl.removal.settings import fitted_weights, weight_vector
-from refimpl.removal.solving import computing, objective_on, require_room, solve_request
+from refimpl.removal.solving import computing, objective_on, solve_request
 
 # An erasure is never refused for the model's accuracy.
 _USEFULNESS = {"fit": usefulness.check_fit, "add": usefulness.check_grown}
@@ -101,13 +101,13 @@ def solve_again(
 ) -> None:
     """Raise unless the published `w` could come from these rows. The caller checks the hashes."""
     last = state.ledger[-1]
-    require_room(state.rows.x, len(classes), last)
     if last.class_weight != fitted_weights(state.ledger, classes):
         raise VerificationError("the last certificate has other terms than the fit")
     c = weight_vector(last.class_weight, classes)
     with computing(like, backend_name) as backend:
-        objective, w = objective_on(backend, like, state.rows.compact(), w, last, c)
-        publication.verify(last, {}, objective, w, publication.rounding_bound([w], state.dtype_eps))
+        objective, w, columns = objective_on(backend, like, state.rows.compact(), w, last, c)
+        rounding = publication.rounding_bound([w], state.dtype_eps)
+        publication.verify(last, {}, objective, w, rounding, columns)
 
 
 def private_clone(estimator: Any, model: Any, state: RemovalState) -> Any:

@@ -11,9 +11,11 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+from scipy.sparse import issparse
 
 from refimpl.dispatch import Array
 from refimpl.removal.certificate import Guarantee
+from refimpl.removal.matrix import squared_lengths
 
 _SAMPLE, _SAMPLE_ENTRIES = 1024, 2**20
 _NOISY_LOGITS = 2**16
@@ -38,16 +40,19 @@ class _Sample:
     @classmethod
     def of(cls, x: Array, labels: Array, w: Array, class_weights: Array | None) -> Self:
         """As many rows of each class as of any other, as far as it has them."""
-        order = np.random.default_rng(0).permutation(len(x))
+        order = np.random.default_rng(0).permutation(len(labels))
         counts = np.bincount(labels, minlength=len(w))
         ranks = np.empty_like(order)
         starts = np.repeat(np.cumsum(counts) - counts, counts)
-        ranks[np.argsort(labels[order], kind="stable")] = np.arange(len(x)) - starts
+        ranks[np.argsort(labels[order], kind="stable")] = np.arange(len(labels)) - starts
         chosen = order[np.sort(np.argsort(ranks, kind="stable")[: _rows(x.shape, len(w))])]
         x, labels = x[chosen].astype(np.float64), labels[chosen]
+        logits = x @ w[:, :-1].T + w[:, -1]
+        if issparse(x):  # a column of zeros changes no check
+            x = x[:, np.union1d(x.indices, 0)].toarray()
         c = counts if class_weights is None else counts * class_weights
         shares = c[labels] / np.bincount(labels)[labels]
-        return cls(x, labels, shares / shares.sum(), x @ w[:, :-1].T + w[:, -1])
+        return cls(x, labels, shares / shares.sum(), logits)
 
     def is_wrong(self, logits: Array) -> Array:
         return (logits.argmax(axis=-1) != self.labels).astype(np.float64)
@@ -77,11 +82,13 @@ def check_grown(
         ) from None
 
 
-def needed(shape: tuple[int, ...], classes: int) -> int:
+def needed(x: Array, classes: int) -> int:
     """The bytes that a check takes: copies of the sample and its logits, a solve, and noise."""
-    rows = _rows(shape, classes)
-    gram = min(rows // 2, shape[1]) ** 2
-    return 8 * (rows * (5 * shape[1] + 3 * classes) + 3 * gram + _NOISY_LOGITS)
+    rows, width = _rows(x.shape, classes), x.shape[1]
+    if issparse(x):
+        width = min(width, int(np.sort(np.diff(x.indptr))[-rows:].sum()))
+    gram = min(rows // 2, width) ** 2
+    return 8 * (rows * (5 * width + 3 * classes) + 3 * gram + _NOISY_LOGITS)
 
 
 def _rows(shape: tuple[int, ...], classes: int) -> int:
@@ -204,4 +211,4 @@ def _held_out_ridge(sample: _Sample) -> Array:
 
 def _lengths(x: Array) -> Array:
     """With the bias's 1."""
-    return np.sqrt(np.einsum("ij,ij->i", x, x, dtype=np.float64) + 1)
+    return np.sqrt(squared_lengths(x) + 1)

@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 from array_api_compat import array_namespace
+from scipy.sparse import issparse
 
 from refimpl.algorithms.descent_to_delete import LabelledRows, Objective
 from refimpl.dispatch import Array, constant
 from refimpl_common.chunks import block_rows, spans
+from refimpl_common.removal.sparse import SparseRows, without_rows
 
 LOGIT_COST = 4
 """A logit, with what is computed from it, takes the room of this many entries of a row."""
@@ -52,7 +54,8 @@ def objective_of(
     for span in spans(rows, size):
         count = span.stop - span.start
         padded = np.zeros((size, width + 1), np.float64 if is_wide else np.float32)
-        padded[:count, :width], padded[:count, width] = x[span], 1
+        padded[:count, :width] = x[span].toarray() if issparse(x) else x[span]
+        padded[:count, width] = 1
         own = constant(padded, like, xp.float64 if is_wide else xp.float32)
         own_labels = constant(np.pad(labels[span], (0, size - count)), like, xp.int32)
         parts.append(LabelledRows(own, own_labels))
@@ -69,6 +72,11 @@ def split(objective: Objective, positions: Array) -> tuple[Objective, Objective]
     indices, offsets = np.divmod(positions, size)
     for index in np.unique(indices).tolist():
         own, x, labels = offsets[indices == index], parts[index].x, parts[index].labels
+        if issparse(x):
+            gone.append(SparseRows(x[own], labels[own]))
+            parts[index] = parts[index]._replace(x=without_rows(x, own), labels=labels.copy())
+            parts[index].labels[own] = 0
+            continue
         # They are padded to few shapes, since JAX compiles each.
         taken = np.pad(own, (0, -len(own) % (8 if len(own) <= 8 else 256)))
         xp, at = array_namespace(x), constant(taken, labels)

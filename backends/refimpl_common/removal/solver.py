@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 from array_api_compat import array_namespace
+from scipy.sparse import issparse, vstack
 
 from refimpl.algorithms.descent_to_delete import LabelledRows, Objective, Point, Solution
 from refimpl.dispatch import Array, constant
-from refimpl.linear.algebra import dot, gram, norm, one_hot, safe_ridge, solve_psd
+from refimpl.linear.algebra import gram, norm, one_hot, safe_ridge, solve_psd
 from refimpl_common.chunks import spans
 from refimpl_common.memory import room
 from refimpl_common.removal.conjugate import Line, descend
@@ -27,9 +28,11 @@ from refimpl_common.removal.preconditioner import (
     gram_inverse,
     softmax_inverse,
 )
+from refimpl_common.removal.sparse import diagonal_inverse
 
 _EXACT_ATTEMPTS = 8  # all but the first only repair rounding
 _CHEAP = 300  # iterations: what a fit by conjugate gradients costs on well-scaled rows
+_SPARSE_PATIENCE = 1e6  # operations for each logit and weight: some 2,000 iterations
 _DUAL_COLUMNS = 2048
 _FLOAT32_CONDITION = 1e7
 _FLOAT32_FALL = 1e-5  # the most that one attempt in float32 can shrink the gradient
@@ -99,7 +102,7 @@ def before_removal(cache: Solution, rest: Objective, gone: Objective, positions:
         stays = constant(~np.isin(np.arange(products.shape[0]), positions), products, xp.bool)
         products = xp.where(stays[:, None] & stays, products, 0)
     elif products is not None:
-        products = products - sum(map(gram, _stretched(gone)))
+        products = products - sum(map(_gram, _stretched(gone)))
     hint = replace(hint, from_model=True, products=products, removals=hint.removals + 1)
     cache = cache._replace(hint=hint)
     return prepared(cache, rest) if hint.removals > _ROUGH_REMOVALS else cache
@@ -111,9 +114,15 @@ def _exact_attempts(objective: Objective, w: Array, hint: Hint) -> range:
         return range(0)
     rows, (classes, width) = objective.count, w.shape
     small, large = sorted((rows, width))
-    if 48 * small**2 > (room() - 16 * rows * width) / 2:
+    if issparse(objective.parts[0].x):
+        spare, is_cheap = room(), False
+        if small**3 > _SPARSE_PATIENCE * classes * (rows + width):
+            return range(0)
+    else:
+        spare = room() - 16 * rows * width
+        is_cheap = 2 * small**2 * (large + small) <= _CHEAP * iteration_cost(rows, width, classes)
+    if 48 * small**2 > spare / 2:
         return range(0)
-    is_cheap = 2 * small**2 * (large + small) <= _CHEAP * iteration_cost(rows, width, classes)
     first = 0 if is_cheap or (hint.products is not None and hint.removals) else 2
     return range(first, first + _EXACT_ATTEMPTS // 2)
 
@@ -127,13 +136,8 @@ def _solve_exactly(
     rows = LabelledRows(None, xp.concat([part.labels for part in parts]))
     if hint.products is None:
         is_dual = prefers_dual(objective.count, w.shape[1])
-        # The dual takes some columns at a time, so that no float64 copy of the rows is held.
-        columns = (
-            rows._replace(x=xp.concat([part.x[:, span] for part in parts])).cast(xp.float64)
-            for span in spans(w.shape[1], _DUAL_COLUMNS)
-        )
-        z = (objective.stretched(some).mT for some in columns) if is_dual else _stretched(objective)
-        hint = replace(hint, products=sum(map(gram, z)), is_dual=is_dual, inverse=None)
+        z = _transposed(objective, rows) if is_dual else _stretched(objective)
+        hint = replace(hint, products=sum(map(_gram, z)), is_dual=is_dual, inverse=None)
     if not hint.is_dual:
         return w - _solved(hint.products, objective.count * gradient, ridge), hint
 
@@ -146,7 +150,7 @@ def _solve_exactly(
     if is_first:  # the optimum itself, which loses less to rounding than a step does
         targets = one_hot(rows.labels, w.shape[0], like=w, axis=0)
         return fitted(objective.weighted(rows, targets, power=0.5)), hint
-    along = xp.concat([gradient @ z.mT for z in _stretched(objective)], axis=1)
+    along = xp.concat([gradient @ z.T for z in _stretched(objective)], axis=1)
     return w - (gradient - fitted(along)) / objective.l2_reg, hint  # Woodbury's identity
 
 
@@ -155,8 +159,28 @@ def _solved(matrix: Array, rows: Array, ridge: float) -> Array:
 
 
 def _stretched(objective: Objective) -> Iterator[Array]:
-    float64 = array_namespace(objective.parts[0].x).float64
-    return (objective.stretched(part.cast(float64)) for part in objective.parts)
+    xp = array_namespace(objective.parts[0].labels)
+    for part in (narrow.cast(xp.float64) for narrow in objective.parts):
+        if issparse(part.x):
+            roots = objective.weighted(part, np.ones(len(part.labels)), power=0.5)
+            yield part.x.multiply(roots[:, None]).tocsr()
+        else:
+            yield objective.stretched(part)
+
+
+def _transposed(objective: Objective, rows: LabelledRows) -> Iterator[Array]:
+    """Zᵀ, some columns at a time, so that no float64 copy of dense rows is held."""
+    xp, parts = array_namespace(rows.labels), objective.parts
+    if issparse(parts[0].x):
+        yield vstack([*_stretched(objective)]).T
+        return
+    for span in spans(parts[0].x.shape[1], _DUAL_COLUMNS):
+        some = rows._replace(x=xp.concat([part.x[:, span] for part in parts]))
+        yield objective.stretched(some.cast(xp.float64)).mT
+
+
+def _gram(z: Array) -> Array:
+    return (z.T @ z).toarray() if issparse(z) else gram(z)
 
 
 def _iterate(
@@ -196,8 +220,8 @@ def _iterate(
 
 
 def _first_dtype(objective: Objective) -> Any:
-    xp = array_namespace(objective.parts[0].x)
-    squares = sum(dot(z, z) for z in map(objective.stretched, objective.parts))
+    xp = array_namespace(objective.parts[0].labels)
+    squares = sum(float(xp.sum(objective.weighted(p, p.squares()))) for p in objective.parts)
     is_mild = squares / objective.count / objective.l2_reg < _FLOAT32_CONDITION
     return xp.float32 if is_mild else xp.float64
 
@@ -216,6 +240,8 @@ def _schedule(loss: str, attempt: int, from_model: bool) -> tuple[float, int]:
 
 def _head_inverse(line: Line, outputs: int, effort: float) -> Inverse:
     xp, objective = array_namespace(line.w), line.objective
+    if issparse(objective.parts[0].x):
+        return diagonal_inverse(objective, line.probabilities())
     if objective.loss == "logistic" and objective.outputs != 1:
         return softmax_inverse(objective, line.probabilities, outputs, effort)
 
