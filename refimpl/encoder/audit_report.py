@@ -1,13 +1,11 @@
 """What an audit returns, as tables and as a picture. Recovery and utility lie between 0 and 1."""
 
-import importlib.util
 import math
 import os
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
-from refimpl import container
+from refimpl import plots
 
 TOKENS, POOLED = "noise on tokens", "pooled noise"
 CODEBOOK, LABELLED_CODEBOOK = "codebook", "codebook with labels"
@@ -24,7 +22,6 @@ _HEADINGS = {
     "encoder_sigma": "encoder's sigma",
     "found": "tokens found",
 }
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _STYLES = {
     TOKENS: {"color": "#c44e00", "marker": "o"},
     POOLED: {"color": "#1b7f3b", "marker": "s"},
@@ -151,9 +148,7 @@ class AuditReport:
 
     def figure(self) -> Any:
         """A matplotlib figure of each mechanism's utility against its leak, and against ε."""
-        from matplotlib.figure import Figure
-
-        figure = Figure(figsize=(10, 4.8), layout="constrained")
+        figure = plots.new_figure()
         by_leak, by_epsilon = figure.subplots(1, 2, sharey=True)
         for name, style in _STYLES.items():
             choices = [choice for choice in self.side_by_side if choice.mechanism == name]
@@ -187,18 +182,7 @@ class AuditReport:
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Write `figure()` to a .png, .svg or .pdf file. This needs the `plot` extra."""
-        self.check_plot(path)
-        with container.replacing(path) as file:
-            self.figure().savefig(file, format=Path(path).suffix[1:].lower(), dpi=100)
-
-    @staticmethod
-    def check_plot(path: str | os.PathLike[str]) -> None:
-        """Raise if `plot(path)` would. An audit takes minutes, so ask before it."""
-        if Path(path).suffix.lower() not in _PLOT_SUFFIXES:
-            raise ValueError(f"a plot's name must end in one of {', '.join(_PLOT_SUFFIXES)}")
-        container.require_writable(path)
-        if importlib.util.find_spec("matplotlib") is None:
-            raise ModuleNotFoundError("a plot needs matplotlib; install refimpl's [plot] extra")
+        plots.save(self.figure, path)
 
     def __str__(self) -> str:
         searched = f"; the beam search uses {self.language_model}" if self.language_model else ""

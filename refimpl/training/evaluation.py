@@ -1,33 +1,8 @@
-"""Private evaluation: up to three noisy tables of right and wrong predictions.
-
-| table                   | its lines                      | gives                  |
-|-------------------------|--------------------------------|------------------------|
-| outcomes                | one                            | accuracy               |
-| outcomes by class       | the true classes               | recall                 |
-| outcomes by confidence  | the spans between thresholds   | coverage and precision |
-
-The model, its class list, the thresholds and the width are public. The number of rows is not. The
-sums of the last two tables sharpen the accuracy too.
-
-Sensitivity. A table has the two columns right and wrong. A person with m rows, c of them in one
-cell, adds ⌊`PERSON`·c/m⌋ to that cell. These integers are not negative and sum to at most `PERSON`,
-so that bounds their L1 norm, and hence their L2 norm. They depend on that person's rows and the
-model alone, wherever the rows are in the stream.
-
-Error bars. Each figure is a share p = A/(A + B), seen through a = A + noise and b = B + noise, with
-independent Gaussian noise of known variances u and v. At the true p, (1 − p)·a − p·b is Gaussian
-with mean 0 and variance (1 − p)²·u + p²·v. The interval holds every p at which that is within z
-standard deviations of 0. This is Fieller's construction, and its coverage is exact at any count.
-
-For the population, the variance also has the term (a + b)·p·(1 − p) of Wilson's interval. A person
-who adds w ≤ 1 to A + B, with a share r of it in A, adds w²(r − p)² ≤ w·(r − p)² to the variance,
-and those sum to at most that term. This interval rests on a normal approximation.
-"""
+"""`private_score`: one pass over the rows, and then the releases of `score_tables.py`."""
 
 import functools
-import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtri
@@ -42,20 +17,17 @@ from refimpl.inputs import ids
 from refimpl.inputs.batches import CheckedBatches
 from refimpl.inputs.labels import class_indices
 from refimpl.linear.head import LinearClassifier, is_multilabel
-from refimpl.mechanisms.exact_sum import ExactSum
 from refimpl.mechanisms.keys import key_on_stream, require_eager
-from refimpl.mechanisms.releases import Accountant
 from refimpl.training.delta import CountingAccountant, Target, default_delta
 from refimpl.training.noise_source import NoiseSource, arrange_payment
-from refimpl.training.report import Estimate, PrivacyReport, PrivateScore
+from refimpl.training.report import PrivacyReport, PrivateScore
+from refimpl.training.score_tables import Outcomes, Scoring
 from refimpl_common import chunks
 
 THRESHOLDS = (0.5, 0.7, 0.9)
 MAX_THRESHOLDS = 100
 _FIRST_STREAM = 2**31
 """Past every fit's, so that a fit and an evaluation with one seed share no noise."""
-PERSON = 2**30
-"""The integer that stands for one person. Rounding down loses under 1e-9 of one in each cell."""
 _GAP_STEPS = 2**12
 _WIDEST_GAP = 29
 """A class whose logit is this far behind the best has a probability that rounds to 0."""
@@ -105,8 +77,8 @@ class PrivateScoreMixin(LinearClassifier):
         budget
             A `Budget` that pays for the figures, or refuses them. By default the estimator's.
         thresholds
-            Probabilities at which to give coverage and precision. Each one adds a little noise to
-            the others. With none, the other figures get their share of the cost.
+            Probabilities at which to give coverage and precision, and with two classes the second
+            one's precision and recall. Each one adds a little noise to the others.
         confidence
             The probability that any one interval holds its figure.
         random_state
@@ -115,7 +87,7 @@ class PrivateScoreMixin(LinearClassifier):
         Returns
         -------
         PrivateScore
-            Accuracy, recall by class, and coverage and precision, each an `Estimate`.
+            Accuracy and more, each an `Estimate`. With two classes it has AUC and calibration.
 
         Examples
         --------
@@ -129,8 +101,6 @@ class PrivateScoreMixin(LinearClassifier):
         (True, 3.2)
         """
         check_is_fitted(self)
-        if is_multilabel(self):
-            raise ValueError("private_score needs a model with one label a row, not several")
         require_eager()
         cuts = _checked_thresholds(thresholds)
         confidence = checks.probability("confidence", confidence)
@@ -147,10 +117,11 @@ class PrivateScoreMixin(LinearClassifier):
         noise = NoiseSource(key_on_stream(seed, _FIRST_STREAM), payment)
         accountant = CountingAccountant(target, noise)
         with noting_charges():
-            tables = _noisy_tables(outcomes, len(self.classes_), cuts, accountant)
             z = float(-ndtri((1 - confidence) / 2))
+            scoring = Scoring(outcomes, self.classes_.tolist(), accountant, z)
+            by_count = scoring.of_two_classes if len(self.classes_) == 2 else scoring.of_classes
             return PrivateScore(
-                **_figures(tables, self.classes_.tolist(), cuts, z),
+                **(scoring.of_labels() if is_multilabel(self) else by_count(cuts)),
                 confidence=confidence,
                 epsilon=gaussian_epsilon(accountant.target.mu, accountant.target.delta),
                 delta=float(accountant.target.delta),
@@ -159,9 +130,9 @@ class PrivateScoreMixin(LinearClassifier):
                 releases=tuple(accountant.releases),
             )
 
-    def _outcomes(self, X: Any, y: Any, groups: Any, unit: str | None) -> "Outcomes":
+    def _outcomes(self, X: Any, y: Any, groups: Any, unit: str | None) -> Outcomes:
         """The one pass over the rows. It checks them all, before there is any noise."""
-        head = ExactHead(to_host(self.coef_), to_host(self.intercept_))
+        head = ExactHead(to_host(self.coef_), to_host(self.intercept_), is_multilabel(self))
         reader = CheckedBatches(X, y, groups, unit=unit or self.unit, call="private_score")
         parts: list[tuple[Array, Array, Array]] = []
         people: list[Array] = []
@@ -169,7 +140,7 @@ class PrivateScoreMixin(LinearClassifier):
         for first_row, batch in reader:
             if not parts:
                 self._check_layout(reader.named, batch.x)
-                if batch.y.ndim != 1:
+                if batch.y.ndim != 1 and not is_multilabel(self):
                     raise ValueError(f"y should be a 1d array of labels, not {batch.y.shape}")
                 if unit is None and self.privacy_report_.unit == "group" and batch.groups is None:
                     raise ValueError(
@@ -177,9 +148,11 @@ class PrivateScoreMixin(LinearClassifier):
                         "pass those of the evaluated rows, or unit='row' if each row is another "
                         "person's"
                     )
-            labels = class_indices(batch.y, self.classes_, first_row)
-            best, confidence = head(to_host(batch.x))
-            parts.append((labels, best != labels, confidence))
+            if is_multilabel(self):
+                labels = self._labels(batch.y, batch.x, first_row, y)
+            else:
+                labels = class_indices(batch.y, self.classes_, first_row)
+            parts.append((labels, *head(to_host(batch.x))))
             if batch.groups is not None:
                 own = [numbers.setdefault(name, len(numbers)) for name in batch.groups.tolist()]
                 people.append(np.array(own, np.int64))
@@ -189,8 +162,8 @@ class PrivateScoreMixin(LinearClassifier):
             firsts = [numbers[aliases.get(name, name)] for name in numbers]
             merged = np.unique(firsts, return_inverse=True)[1]
             people = [merged[part] for part in people]
-        labels, wrong, confidence = map(np.concatenate, zip(*parts, strict=True))
-        return Outcomes(labels, wrong, confidence, np.concatenate(people) if people else None)
+        labels, best, confidence = map(np.concatenate, zip(*parts, strict=True))
+        return Outcomes(labels, best, confidence, np.concatenate(people) if people else None)
 
 
 class ExactHead:
@@ -202,13 +175,14 @@ class ExactHead:
     exactly. What follows is IEEE arithmetic on single numbers, and a table in place of exp.
     """
 
-    def __init__(self, coef: Array, intercept: Array) -> None:
+    def __init__(self, coef: Array, intercept: Array, multilabel: bool = False) -> None:
+        self._multilabel = multilabel
         self._largest = 2.0 ** ((53 - coef.shape[1].bit_length()) // 2)
         self._coef, self._steps = self._rounded(coef)
         self._intercept = intercept.astype(np.float64)
 
     def __call__(self, x: Array) -> tuple[Array, Array]:
-        """Each row's likeliest class, as an index, and its probability."""
+        """Each row's likeliest class, as an index, and its probability. Or else its labels."""
         size = chunks.block_rows(max(self._coef.shape), scale=1 / 2)  # in float64
         blocks = [self._block(x[span]) for span in chunks.spans(len(x), size)]
         best, probability = map(np.concatenate, zip(*blocks, strict=True))
@@ -220,7 +194,8 @@ class ExactHead:
         logits = (q @ self._coef.T) / norms * self._steps + self._intercept
         gaps = np.minimum(logits.max(axis=1, keepdims=True) - logits, _WIDEST_GAP)
         odds = _odds()[np.rint(gaps * _GAP_STEPS).astype(np.intp)]
-        return logits.argmax(axis=1), _odds()[0] / odds.sum(axis=1)
+        best = logits > 0 if self._multilabel else logits.argmax(axis=1)
+        return best, _odds()[0] / odds.sum(axis=1)
 
     def _rounded(self, rows: Array) -> tuple[Array, Array]:
         """Integers on each row's own scale, and what 1 stands for in each row."""
@@ -237,27 +212,6 @@ def _odds() -> Array:
     return np.rint(2.0**40 * np.exp(-gaps)).astype(np.int64)
 
 
-class Outcomes(NamedTuple):
-    """One entry for each private row."""
-
-    labels: Array
-    wrong: Array
-    confidence: Array
-    people: Array | None
-    """Numbers from 0, or None if each row is a person."""
-
-    def table(self, lines: Array, count: int) -> Array:
-        """Of shape (count, 2), in int64. `lines` gives each row's line."""
-        cells, size = 2 * lines.astype(np.int64) + self.wrong, 2 * count
-        if self.people is None:
-            return PERSON * np.bincount(cells, minlength=size).astype(np.int64).reshape(count, 2)
-        pairs, rows = np.unique(self.people * size + cells, return_counts=True)
-        people, cells = np.divmod(pairs, size)
-        total = np.zeros(size, np.int64)
-        np.add.at(total, cells, PERSON * rows.astype(np.int64) // np.bincount(self.people)[people])
-        return total.reshape(count, 2)
-
-
 def _checked_thresholds(thresholds: Any) -> list[float]:
     if isinstance(thresholds, str) or not isinstance(thresholds, Iterable):
         raise TypeError(f"thresholds must be a list of probabilities, not {thresholds!r}")
@@ -267,85 +221,3 @@ def _checked_thresholds(thresholds: Any) -> list[float]:
     if len(cuts) > MAX_THRESHOLDS:
         raise ValueError(f"there are {len(cuts):,} thresholds, over the limit of {MAX_THRESHOLDS}")
     return cuts
-
-
-def _noisy_tables(
-    outcomes: Outcomes, classes: int, cuts: list[float], accountant: Accountant
-) -> list[tuple[Array, float]]:
-    """Each table in people, and the variance of the noise on each of its cells."""
-    # The smallest share is first: if ε is too small for any table, none has been released.
-    plan = [
-        ("outcomes", np.zeros_like(outcomes.labels), 1, 2),
-        ("outcomes by class", outcomes.labels, classes, 5),
-    ]
-    if cuts:
-        spans = np.searchsorted(cuts, outcomes.confidence, side="right")
-        plan.append(("outcomes by confidence", spans, len(cuts) + 1, 3))
-    left, tables = sum(parts for *_, parts in plan), []
-    for name, lines, count, parts in plan:
-        take = functools.partial(outcomes.table, lines, count)
-        total = ExactSum(take, (count, 2), PERSON, np.zeros(0))
-        table = accountant.release(name, total, 1.0, accountant.remaining * parts / left)
-        left -= parts
-        tables.append((table, accountant.releases[-1].scale ** 2))
-    return tables
-
-
-def _figures(
-    tables: list[tuple[Array, float]], classes: list[Any], cuts: list[float], z: float
-) -> dict[str, Any]:
-    """Post-processing of the noisy tables."""
-
-    def count(cells: Array, variance: float) -> Count:
-        return Count(float(cells.sum()), cells.size * variance)
-
-    def share_right(lines: Array, variance: float) -> Estimate:
-        return share(count(lines[..., 0], variance), count(lines[..., 1], variance), z)
-
-    right, wrong = (pooled([count(t[:, j], variance) for t, variance in tables]) for j in (0, 1))
-    (by_class, u), (by_span, v) = tables[1], tables[-1]
-    above = list(enumerate(cuts, start=1))
-    return {
-        "accuracy": share(right, wrong, z),
-        "recall": {name: share_right(by_class[k], u) for k, name in enumerate(classes)},
-        "coverage": {t: share(count(by_span[i:], v), count(by_span[:i], v), z) for i, t in above},
-        "precision": {t: share_right(by_span[i:], v) for i, t in above},
-    }
-
-
-class Count(NamedTuple):
-    """A noisy number of people."""
-
-    value: float
-    variance: float
-
-
-def pooled(counts: list[Count]) -> Count:
-    """The most precise unbiased mix of independent estimates of one count."""
-    variance = 1 / sum(1 / count.variance for count in counts)
-    return Count(variance * sum(count.value / count.variance for count in counts), variance)
-
-
-def share(part: Count, rest: Count, z: float) -> Estimate:
-    """Of `part` in `part` + `rest`, with intervals of `z` standard deviations."""
-    a, b = max(part.value, 0.0), max(rest.value, 0.0)
-    if a + b == 0:
-        return Estimate(math.nan, 0.0, 1.0, 0.0, 1.0)
-    value = a / (a + b)
-    noise, sample = ([value, *_ends(part, rest, z, people)] for people in (0.0, a + b))
-    return Estimate(value, min(noise), max(noise), min(sample), max(sample))
-
-
-def _ends(part: Count, rest: Count, z: float, people: float) -> list[float]:
-    """The ends of the set of p in [0, 1] with f(p) = c₂p² + 2c₁p + c₀ ≤ 0."""
-    (a, u), (b, v) = part, rest
-    c0 = a * a - z * z * u
-    c1 = z * z * (u - people / 2) - a * (a + b)
-    c2 = (a + b) ** 2 - z * z * (u + v - people)
-    ends = [p for p, f in ((0.0, c0), (1.0, b * b - z * z * v)) if f <= 0]
-    # c₁² − c₂c₀, expanded so that the terms in a⁴ do not have to cancel.
-    spread = u * b * b + v * a * a + people * a * b + z * z * (people**2 / 4 - u * v)
-    if spread > 0:
-        q = -c1 - math.copysign(z * math.sqrt(spread), c1)
-        ends += [root for root in (c0 / q, q / c2 if c2 else math.inf) if 0 <= root <= 1]
-    return ends

@@ -1,9 +1,13 @@
 """What a private fit and a private evaluation report. All of it may be published."""
 
 import math
-from dataclasses import dataclass, field
+import os
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
+import numpy as np
+
+from refimpl import plots
 from refimpl.mechanisms.releases import Release as Release
 
 
@@ -79,6 +83,17 @@ class PrivateScore:
         For each threshold, the share of rows whose likeliest class has at least that probability.
     precision
         For each threshold, the share of those rows that are predicted right.
+    auc
+        With two classes, the area under the ROC curve. The second of `classes_` is the positive.
+    positive_precision, positive_recall
+        With two classes, those of calling a row positive from each threshold on. They hold the
+        thresholds that were asked for, and as many more as the noise allows.
+    calibration
+        With two classes, the share of positives among the rows whose probability is in each span
+        `(low, high)`. It lies within the span if the model is calibrated.
+    label_precision
+        With several labels a row, the share of each label's predictions that are right. `accuracy`
+        then counts the rows whose labels are all right, and there are no thresholds.
     confidence
         The probability that any one interval holds its figure.
     epsilon, delta, unit
@@ -101,14 +116,49 @@ class PrivateScore:
 
     accuracy: Estimate
     recall: dict[Any, Estimate]
-    coverage: dict[float, Estimate]
-    precision: dict[float, Estimate]
     confidence: float
     epsilon: float
     delta: float
     unit: str
     seeded: bool
     releases: tuple[Release, ...] = field(repr=False)
+    coverage: dict[float, Estimate] = field(default_factory=dict)
+    precision: dict[float, Estimate] = field(default_factory=dict)
+    auc: Estimate | None = None
+    positive_precision: dict[float, Estimate] = field(default_factory=dict, repr=False)
+    positive_recall: dict[float, Estimate] = field(default_factory=dict, repr=False)
+    calibration: dict[tuple[float, float], Estimate] = field(default_factory=dict, repr=False)
+    label_precision: dict[Any, Estimate] = field(default_factory=dict)
 
     def __float__(self) -> float:
         return self.accuracy.value
+
+    def figure(self) -> Any:
+        """With two classes, a matplotlib figure of precision and recall, and of calibration."""
+        if self.auc is None:
+            raise ValueError("only the score of a model with two classes has a plot")
+        figure = plots.new_figure()
+        by_threshold, by_span = figure.subplots(1, 2)
+        for name, curve in ("precision", self.positive_precision), ("recall", self.positive_recall):
+            values, lows, highs, *_ = zip(*map(astuple, curve.values()), strict=True)
+            known = np.subtract(highs, lows) < 0.8
+            by_threshold.plot(list(curve), np.where(known, values, np.nan), ".-", label=name)
+            by_threshold.fill_between(list(curve), lows, highs, alpha=0.2)
+        by_threshold.set(xlabel="threshold", ylim=(0, 1.02), title=f"AUC {self.auc}")
+        by_threshold.legend(frameon=False)
+
+        by_span.plot([0, 1], [0, 1], ":", color="grey")
+        for (low, high), rate in self.calibration.items():
+            by_span.fill_between([low, high], rate.low, rate.high, color="C2", alpha=0.2, lw=0)
+            by_span.hlines(rate.value, low, high, color="C2")
+        by_span.set(
+            xlabel="predicted probability", ylabel="share of positives", title="calibration"
+        )
+        figure.suptitle(
+            f"ε = {self.epsilon:.3g}; the bands hold with {self.confidence:.0%} probability"
+        )
+        return figure
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Write `figure()` to a .png, .svg or .pdf file. This needs the `plot` extra."""
+        plots.save(self.figure, path)

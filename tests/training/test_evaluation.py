@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 from scipy import sparse
 from scipy.stats import binomtest
+from sklearn import metrics
 
 import refimpl
 from refimpl import Budget, BudgetExceededError, PrivateClassifier
 from refimpl.mechanisms.releases import Draw
-from refimpl.training.evaluation import Count, ExactHead, share
+from refimpl.training.evaluation import ExactHead
+from refimpl.training.intervals import Count, share
 
 Z = 1.959964
 EXACT = {"epsilon": 1e9, "random_state": 0}
@@ -242,7 +244,77 @@ def test_a_large_delta_is_refused(model):
             model.private_score(X, Y, epsilon=0.1, delta=0.05, budget=budget)
 
 
-def test_several_labels_a_row_are_refused(model):
-    model.multilabel_ = True
-    with pytest.raises(ValueError, match="one label a row"):
-        model.private_score(X, Y, epsilon=1)
+def risks(count, seed, strength=1.5, rarity=3):
+    rng = np.random.default_rng(seed)
+    x = np.c_[rng.normal(size=(count, 39)), np.full(count, 0.1)]
+    return x, (rng.logistic(size=count) < strength * x[:, 0] - rarity).astype(int)
+
+
+@pytest.fixture(scope="module", params=[(1.5, 3), (0.3, 0), (6, -4)], ids=["rare", "weak", "sharp"])
+def binary(request):
+    model = PrivateClassifier(8, classes=[0, 1], random_state=0)
+    return model.fit(*risks(4000, 0, *request.param)), *risks(3000, 1, *request.param)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_without_noise_the_binary_figures_are_scikit_learns(binary, grouped):
+    model, x, y = binary
+    groups = np.random.default_rng(0).geometric(0.003, len(y)) if grouped else None
+    weights = 1 / np.bincount(groups)[groups] if grouped else np.ones(len(y))
+    score = model.private_score(x, y, groups, thresholds=[0.05, 0.55], **EXACT)
+    p, weighted = model.predict_proba(x)[:, 1], {"sample_weight": weights}
+
+    def near(estimate, value):
+        return estimate.value == pytest.approx(value, abs=0.01)
+
+    auc = metrics.roc_auc_score(y, p, **weighted)
+    assert score.auc.value == pytest.approx(auc, abs=0.003)
+    assert auc - 0.025 < score.auc.low <= auc <= score.auc.high < auc + 0.025
+    for t in (0.05, min(score.calibration)[1]):
+        assert near(score.positive_precision[t], metrics.precision_score(y, p >= t, **weighted))
+        assert near(score.positive_recall[t], metrics.recall_score(y, p >= t, **weighted))
+    sure, right = np.maximum(p, 1 - p) >= 0.55, (p > 0.5) == y
+    assert near(score.coverage[0.55], np.average(sure, weights=weights))
+    assert near(score.precision[0.55], np.average(right[sure], weights=weights[sure]))
+    assert near(score.precision[0.05], np.average(right, weights=weights))
+    assert near(score.accuracy, np.average(right, weights=weights))
+    assert 5 <= len(score.calibration) <= 10
+    for (low, high), rate in score.calibration.items():
+        inside = (low <= p) & (p < high)
+        assert inside.sum() < 200 or near(rate, np.average(y[inside], weights=weights[inside]))
+
+
+@pytest.mark.parametrize("count", [200, 3000])
+def test_the_auc_is_within_its_interval(binary, count):
+    model, x, y = binary[0], binary[1][:count], binary[2][:count]
+    truth = metrics.roc_auc_score(y, model.decision_function(x))
+    found = [model.private_score(x, y, epsilon=1, random_state=seed).auc for seed in range(40)]
+    assert np.mean([auc.low <= truth <= auc.high for auc in found]) >= 0.85  # 3 standard errors
+    assert all(e.population_low <= e.low <= e.high <= e.population_high for e in found)
+    assert count < 3000 or np.mean([abs(auc.value - truth) for auc in found]) < 0.03
+
+
+def test_only_a_binary_score_has_a_plot(model, tmp_path):
+    with pytest.raises(ValueError, match="two classes"):
+        model.private_score(X, Y, epsilon=1).plot(tmp_path / "score.svg")
+    assert not list(tmp_path.iterdir())
+    score = model.set_params(classes=[0, 1]).fit(X, Y % 2).private_score(X, Y % 2, epsilon=1)
+    score.plot(tmp_path / "score.svg")
+    assert "calibration" in (tmp_path / "score.svg").read_text()
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_several_labels_a_row_have_figures_by_label(grouped):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(900, 40))
+    y = (x[:, :5] + 0.5 * rng.normal(size=(900, 5)) > 0.8).astype(int)
+    groups = rng.geometric(0.02, 900) if grouped else None
+    weighted = {"sample_weight": 1 / np.bincount(groups)[groups] if grouped else None}
+    model = PrivateClassifier(8, classes=list("edcba"), random_state=0).fit(x, y)
+    score, said = model.private_score(x, y, groups, **EXACT), model.predict(x)
+    assert score.accuracy.value == pytest.approx(metrics.accuracy_score(y, said, **weighted), 1e-3)
+    precision, recall, *_ = metrics.precision_recall_fscore_support(y, said, **weighted)
+    for found, expected in (score.label_precision, precision), (score.recall, recall):
+        np.testing.assert_allclose([found[name].value for name in "edcba"], expected, 1e-3)
+    with pytest.raises(ValueError, match="a column for each of 5"):
+        model.private_score(x, y[:, :4], epsilon=1)

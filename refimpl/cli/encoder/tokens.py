@@ -6,9 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from refimpl import container
+from refimpl import container, plots
 from refimpl.cli import output, sources
-from refimpl.encoder.audit_report import AuditReport
 from refimpl.encoder.weights import TASKS
 from refimpl.io.embedder import loading
 from refimpl.io.text_files import TEXT_COLUMN, files_read, read_corpus
@@ -75,7 +74,7 @@ def audit(args: argparse.Namespace) -> None:
     if not args.encoders and not (args.model and args.sigmas):
         raise argparse.ArgumentError(None, "name an encoder, or both --model and --sigma")
     if args.plot:
-        AuditReport.check_plot(args.plot)
+        plots.require_savable(args.plot)
         container.require_writable(args.plot, args.text, args.public, *args.encoders)
     reading = args.column, args.label, sources.dialect(args)
     public_texts, public_labels = read_corpus(args.public, *reading)
