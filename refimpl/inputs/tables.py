@@ -1,0 +1,400 @@
+"""A table's raw cells, each read alone: a number, a category, or nothing.
+
+A library infers a column's dtype from all of its rows, so one person can change it. `read_cell`
+says what a cell is whatever its dtype, and the other readers here are shortcuts to its answers.
+"""
+
+import datetime
+import enum
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from functools import lru_cache
+from numbers import Real
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import xxhash
+
+from refimpl import limits
+from refimpl.dispatch import Array, to_host
+
+Name: TypeAlias = str | int
+"""Of a column. In a table without names it is the position."""
+Embed: TypeAlias = Callable[[list[str]], Array]
+
+_CELL = np.dtype([("number", "f8"), ("category", "u8")])
+_NOTHING = math.nan, 0
+_NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,4})?"
+_SPELLED = re.compile(rf"{_NUMBER}|[-+]?inf(?:inity)?", re.IGNORECASE | re.ASCII)
+_DATE = re.compile(r"[0-9]{4}([-/])[0-9]{2}\1[0-9]{2}")
+_CLOCK = re.compile(r"[0-9]{2}:[0-9]{2}(?::[0-9]{2}(?:\.[0-9]+)?)?")
+# Readers of CSV turn these into missing values, or leave them.
+_EMPTY = {"", "nan", "-nan", "nat", "na", "n/a", "#n/a", "<na>", "null", "none"}
+_TRUTHS = {"false": 0.0, "true": 1.0}
+_EPOCH = datetime.datetime(1970, 1, 1)
+_TICK = datetime.timedelta(microseconds=1)
+_USUAL = 0.1  # of the rows: so many have a key or a vector that is part of the table's shape
+
+
+class Schema(NamedTuple):
+    """A table's shape, which is public as a matrix's width is."""
+
+    names: tuple[Name, ...]
+    widths: tuple[int, ...]
+    """For each column, the length of its vectors, or 0."""
+    texts: tuple[Name, ...] = ()
+    """The columns to embed."""
+
+    @property
+    def plain(self) -> list[Name]:
+        """The columns of numbers and categories."""
+        pairs = zip(self.names, self.widths, strict=True)
+        return [name for name, width in pairs if not width and name not in self.texts]
+
+
+@dataclass(frozen=True)
+class Table:
+    schema: Schema
+    numbers: Array
+    """A column for each of `schema.plain`, with NaN where a cell is no number."""
+    categories: dict[int, Array] = field(default_factory=dict)
+    """By position in `numbers`, each cell's hash, or 0. A column may be left out if all are 0."""
+    vectors: dict[Name, Array] = field(default_factory=dict)
+    """A float32 matrix for each other column. An empty or odd cell has zeros."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), len(self.schema.names)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, key: Any) -> "Table":
+        """Whole rows."""
+        rows = key[0] if isinstance(key, tuple) else key
+        categories = {j: hashes[rows] for j, hashes in self.categories.items()}
+        vectors = {name: matrix[rows] for name, matrix in self.vectors.items()}
+        return Table(self.schema, self.numbers[rows], categories, vectors)
+
+    def column(self, j: int) -> tuple[Array, Array]:
+        """The numbers in float64, and the hashes, of the plain column `j`."""
+        hashes = self.categories[j] if j in self.categories else np.zeros(len(self), np.uint64)
+        return np.ascontiguousarray(self.numbers[:, j], np.float64), hashes
+
+    def bits(self) -> Array:
+        """A row of integers for each row, by which equal rows are known."""
+        bits = keys(self.numbers, 0)
+        for j, hashes in self.categories.items():
+            bits[:, j] ^= hashes
+        return np.hstack([bits, *(matrix.view(np.uint32) for matrix in self.vectors.values())])
+
+
+def is_frame(X: Any) -> bool:
+    """Whether it has columns by name: a frame, records, a dict of columns or a list of dicts."""
+    if isinstance(X, Mapping):
+        return True
+    if isinstance(X, list | tuple):
+        return bool(X) and isinstance(X[0], Mapping)
+    is_records = isinstance(X, np.ndarray) and X.ndim == 1 and X.dtype.names is not None
+    return is_records or (hasattr(X, "columns") and len(getattr(X, "shape", ())) == 2)
+
+
+def schema_of(
+    X: Any, text: Iterable[Name] = (), widths: Mapping[Name, int] | None = None
+) -> Schema:
+    """`widths` declares columns of vectors. Other columns hold vectors if many rows show it."""
+    columns, text, widths = _columns(X), tuple(text), widths or {}
+    limits.check_width("X", len(columns))
+    if not columns:
+        raise ValueError("X has no columns")
+    require_columns(text, columns, "text names")
+    found = (
+        0 if name in text else widths[name] if name in widths else _usual_width(values)
+        for name, values in columns.items()
+    )
+    return Schema(tuple(columns), tuple(found), tuple(name for name in columns if name in text))
+
+
+def read(X: Any, schema: Schema | None = None, embed: Embed | None = None) -> Table:
+    """Columns are found by name, or by position if `X` or the schema has no names.
+
+    No cell makes this fail. `embed` turns a list of texts into a matrix.
+    """
+    if isinstance(X, Table):
+        return X
+    schema = schema or schema_of(X)
+    columns = _columns(X, schema.names)
+    if any(isinstance(next(iter(names), 0), int) for names in (columns, schema.names)):
+        if len(columns) != len(schema.names):
+            raise ValueError(
+                f"X has {len(columns)} features, but the model is expecting {len(schema.names)} "
+                "features as input"
+            )
+        columns = dict(zip(schema.names, columns.values(), strict=True))
+    require_columns(schema.names, columns, "the model needs")
+    plain, count = schema.plain, len(next(iter(columns.values())))
+    is_single = all(str(getattr(columns[name], "dtype", "")) == "float32" for name in plain)
+    numbers = np.empty((count, len(plain)), np.float32 if is_single else np.float64, order="F")
+    table = Table(schema, numbers)
+    for j, name in enumerate(plain):
+        numbers[:, j], hashes = read_column(columns[name])
+        if hashes is not None:
+            table.categories[j] = hashes
+    for name, width in zip(schema.names, schema.widths, strict=True):
+        if name in schema.texts:
+            table.vectors[name] = _embedded(_objects(columns[name]), embed)
+        elif width:
+            table.vectors[name] = _vectors(columns[name], width)
+    widths = (table.vectors[name].shape[1] if name in table.vectors else 0 for name in schema.names)
+    return replace(table, schema=schema._replace(widths=tuple(widths)))
+
+
+def of_numbers(x: Array) -> Table:
+    """A matrix of any array library, with no copy if it holds floats on the host."""
+    x = to_host(x)
+    schema = Schema(tuple(range(x.shape[1])), (0,) * x.shape[1])
+    return Table(schema, x if x.dtype in (np.float32, np.float64) else x.astype(np.float64))
+
+
+def require_columns(wanted: Iterable[Name], names: Iterable[Name], who: str) -> None:
+    known = dict.fromkeys(names)
+    if missing := [name for name in wanted if name not in known]:
+        raise ValueError(f"{who} the column {missing[0]!r}, but X has only {list(known)!r:.200}")
+
+
+def read_cell(cell: Any) -> tuple[float, int]:
+    """Its number or NaN, and its category's hash or 0. Times are seconds, from 1970 in UTC."""
+    if isinstance(cell, np.datetime64 | np.timedelta64):
+        return float(_seconds(np.array([cell]))[0]), 0
+    if isinstance(cell, Real | Decimal | np.bool_):
+        try:
+            return float(cell), 0
+        except (OverflowError, ValueError):  # a huge integer, or a signalling NaN
+            return (math.inf if cell > 0 else -math.inf, 0) if isinstance(cell, Real) else _NOTHING
+    if isinstance(cell, datetime.timedelta):
+        return cell // _TICK / 1e6, 0
+    text = _text(cell).strip()
+    if (lower := text.lower()) in _EMPTY:
+        return _NOTHING
+    if lower in _TRUTHS:
+        return _TRUTHS[lower], 0
+    if _SPELLED.fullmatch(text):
+        return float(text), 0
+    iso = f"1970-01-01 {text}" if _CLOCK.fullmatch(text) else text
+    if _DATE.match(iso):
+        with suppress(ValueError):
+            iso = iso.upper().replace("/", "-").replace("UTC", "Z").replace(" Z", "Z")
+            time = datetime.datetime.fromisoformat(iso)
+            since = time.replace(tzinfo=None) - _EPOCH - (time.utcoffset() or 0 * _TICK)
+            return since // _TICK / 1e6, 0
+    return math.nan, xxhash.xxh3_64_intdigest(text.encode(errors="replace")) or 1
+
+
+def spelling(cell: Any) -> str:
+    """One text for all the cells that are read as this one is."""
+    number, category = read_cell(cell)
+    if category:
+        return _text(cell).strip().encode(errors="replace").decode()
+    return "" if math.isnan(number) else repr(number + 0.0).removesuffix(".0")
+
+
+def keys(numbers: Any, hashes: Any) -> Array:
+    """An integer for each cell, which is the same for cells that are read alike."""
+    numbers = np.asarray(numbers, np.float64)
+    bits = np.where(np.isnan(numbers), np.nan, numbers + 0.0).view(np.uint64)
+    return bits ^ np.asarray(hashes, np.uint64)
+
+
+def read_column(values: Any) -> tuple[Array, Array | None]:
+    """`read_cell` of each value. The hashes are None if the dtype allows no category."""
+    if not isinstance(values, np.ndarray):
+        return _read_arrow(values)
+    if values.dtype.kind in "biuf":
+        return values, None
+    if values.dtype.kind in "mM":
+        return _seconds(values), None
+    remembered = lru_cache(maxsize=2**16, typed=True)(read_cell)
+
+    def quickly(cell: Any) -> tuple[float, int]:
+        try:
+            return remembered(cell)
+        except (TypeError, ValueError):  # it has no hash
+            return read_cell(cell)
+
+    cells = np.fromiter(map(quickly, values.tolist()), _CELL, len(values))
+    return cells["number"], cells["category"].copy()
+
+
+def _read_arrow(values: Any) -> tuple[Array, Array | None]:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    kind, types = values.type, pa.types
+    if types.is_dictionary(kind):
+        return _read_arrow(values.cast(kind.value_type))
+    if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
+        return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), None
+    if types.is_timestamp(kind) or types.is_date(kind) or types.is_duration(kind):
+        return _seconds(values.to_numpy(zero_copy_only=False)), None
+    if not _is_arrow_text(values):
+        return read_column(_objects(values))
+    coded = values.cast(pa.large_string()).fill_null("").dictionary_encode()
+    distinct, places = coded.dictionary, coded.indices.to_numpy()
+    is_number = pc.match_substring_regex(distinct, f"^{_NUMBER}$")
+    cells, plain = np.zeros(len(distinct), _CELL), is_number.to_numpy(zero_copy_only=False)
+    cells["number"][plain] = distinct.filter(is_number).cast(pa.float64()).to_numpy()
+    others = distinct.filter(pc.invert(is_number)).cast(pa.large_binary()).to_pylist()
+    cells[~plain] = np.fromiter(map(read_cell, others), _CELL, len(others))
+    return cells["number"][places], cells["category"][places]
+
+
+def _is_arrow_text(values: Any) -> bool:
+    return str(values.type) in ("string", "large_string", "string_view")
+
+
+def _seconds(times: Array) -> Array:
+    ticks = times.astype(f"{times.dtype.kind}8[us]")
+    return np.where(np.isnat(ticks), np.nan, ticks.astype(np.int64) / 1e6)
+
+
+def _text(cell: Any) -> str:
+    if isinstance(cell, enum.Enum):
+        cell = cell.value
+    if isinstance(cell, bytes):
+        return cell.decode(errors="replace")
+    return "" if cell is None or cell is np.ma.masked else str(cell)
+
+
+def _columns(X: Any, wanted: Sequence[Name] | None = None) -> dict[Name, Any]:
+    """Each as a NumPy or Arrow array. `wanted` are the keys to take from a list of dicts."""
+    if is_frame(X) and isinstance(X, list | tuple):
+        rows = [row if isinstance(row, Mapping) else {} for row in X]
+        if wanted is None:  # one person's own key is no column
+            counts = Counter(key for row in rows for key in row if isinstance(key, str))
+            wanted = sorted(key for key, count in counts.items() if _is_usual(count, len(rows)))
+        return {key: np.fromiter((row.get(key) for row in rows), object) for key in wanted}
+    if isinstance(X, Mapping):
+        names, columns = list(X), list(map(_as_column, X.values()))
+        if len(set(map(len, columns))) > 1:
+            raise ValueError("the columns of X differ in length")
+    elif hasattr(X, "iloc") and X.ndim == 2:
+        names, columns = list(X.columns), [_as_column(series) for _, series in X.items()]
+    elif is_frame(X) and isinstance(X, np.ndarray):
+        names = list(X.dtype.names or ())
+        columns = [X[name] for name in names]
+    elif hasattr(X, "get_columns"):
+        names, columns = X.columns, list(map(_as_column, X.get_columns()))
+    elif is_frame(X):
+        names, columns = X.column_names, list(map(_as_column, X.columns))
+    else:
+        return dict(enumerate(_matrix(X).T))
+    if not any(isinstance(name, str) for name in names):
+        return dict(enumerate(columns))
+    if len(found := dict(zip(map(str, names), columns, strict=True))) < len(names):
+        twice = Counter(map(str, names)).most_common(1)[0][0]
+        raise ValueError(f"X has two columns named {twice!r}; rename one")
+    return {**found}
+
+
+def _as_column(values: Any) -> Any:
+    if hasattr(values, "iloc"):
+        if isinstance(values.dtype, np.dtype):
+            return values.to_numpy()
+        import pyarrow as pa
+
+        if values.dtype.kind in "biufM" or getattr(values.dtype, "storage", "") == "pyarrow":
+            with suppress(TypeError):  # a sparse column has no Arrow form
+                return _as_column(pa.array(values))
+        return values.to_numpy(object)
+    if hasattr(values, "to_arrow"):  # polars
+        return _objects(values) if values.dtype.is_object() else values.to_arrow()
+    if hasattr(values, "to_pylist"):
+        return values.combine_chunks() if hasattr(values, "chunks") else values
+    if not _has_items(values) and not isinstance(values, range):
+        raise ValueError("X is a dict, so each value must be a column; pass one row as [row]")
+    return to_host(values) if hasattr(values, "shape") else _objects(values)
+
+
+def _matrix(X: Any) -> Array:
+    if np.ma.isMaskedArray(X):
+        X = np.where(np.ma.getmaskarray(X), np.array(None), X.data.astype(object))
+    elif isinstance(X, Sequence) and not isinstance(X, str | bytes):
+        rows = [_objects(row) if _has_items(row) else () for row in X]
+        if rows and len(widths := set(map(len, rows))) > 1:
+            raise ValueError(f"the rows of X differ in length, from {min(widths)} to {max(widths)}")
+        X = np.array(rows, object)
+    matrix = np.asarray(X) if hasattr(X, "flags") or not hasattr(X, "device") else to_host(X)
+    if matrix.ndim != 2 or matrix.dtype.kind == "c":
+        raise ValueError(
+            f"X must be a table of shape (rows, columns), not {matrix.dtype} of {matrix.shape}. "
+            "Reshape your data, or pass a frame or a list of dicts"
+        )
+    return matrix
+
+
+def _objects(values: Any) -> Array:
+    return np.fromiter(values.to_pylist() if hasattr(values, "to_pylist") else values, object)
+
+
+def _has_items(cell: Any) -> bool:
+    return isinstance(cell, list | tuple) or len(getattr(cell, "shape", ())) > 0
+
+
+def _is_usual(count: int, rows: int) -> bool:
+    return count == rows or count > max(1, _USUAL * rows)
+
+
+def _vector(cell: Any) -> Array:
+    """A list, an array, or either as it is printed. Anything else has no entries."""
+    if isinstance(cell, str) and cell.startswith("["):
+        cell = cell.strip("[] \n").replace(",", " ").split()
+    if _has_items(cell):
+        with suppress(TypeError, ValueError, OverflowError), np.errstate(over="ignore"):
+            return np.asarray(cell, np.float64).astype(np.float32).ravel()
+    return np.zeros(0, np.float32)
+
+
+def _usual_width(values: Any) -> int:
+    if isinstance(values, np.ndarray) and values.ndim == 2:
+        return int(values.shape[1])
+    if isinstance(values, np.ndarray):
+        cells = values.tolist() if values.dtype.kind in "OUT" else []
+    elif _is_arrow_text(values):
+        import pyarrow.compute as pc
+
+        cells = (texts := values.cast("large_string")).filter(pc.starts_with(texts, "[")).to_pylist()
+    else:
+        cells = _lists(values) if "list" in str(values.type) else []
+    maybe = (c for c in cells if (c[:1] == "[" if isinstance(c, str) else _has_items(c)))
+    counts = Counter(filter(None, (len(_vector(cell)) for cell in maybe)))
+    width, count = max(sorted(counts.items()), key=lambda pair: pair[1], default=(0, 0))
+    return width * _is_usual(count, len(values))
+
+
+def _lists(values: Any) -> Any:
+    return values if isinstance(values, np.ndarray) else values.to_numpy(zero_copy_only=False)
+
+
+def _vectors(values: Any, width: int) -> Array:
+    limits.check_width("a column of vectors", width)
+    matrix = np.zeros((len(values), width), np.float32)
+    for row, vector in zip(matrix, map(_vector, _lists(values)), strict=True):
+        if len(vector) == width:
+            row[:] = vector
+    matrix[~np.isfinite(matrix).all(axis=1)] = 0
+    return matrix
+
+
+def _embedded(cells: Array, embed: Embed | None) -> Array:
+    if embed is None:
+        raise ValueError("a column of texts needs an embedder")
+    texts = list(map(spelling, cells))
+    distinct = {text: place for place, text in enumerate(dict.fromkeys(["", *texts]))}
+    vectors = np.array(embed([text or "." for text in distinct]), np.float32)
+    vectors[0] = 0
+    return vectors[[distinct[text] for text in texts]]
