@@ -1,0 +1,171 @@
+"""Finding a public model's files, and the backend that runs it."""
+
+import hashlib
+import importlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError
+
+from refimpl.dispatch import Array
+
+PRECISIONS = ("int8", "int16", "float32")
+PROBES = [
+    "Where is my new card?",
+    "The parcel arrived 3 days late, and the box was torn.",
+    "What's the weather in São Paulo tomorrow",
+    "She has had a dry cough since March; no fever.",
+    "Please cancel order #48213 and refund £19.99!",
+    "great film, would watch again",
+    "The court dismissed the appeal (see section 12).",
+    "Python raises a KeyError when I import the module",
+]
+"""Public texts, on which a model is tried. They are part of its hash."""
+
+
+class Unsupported(ValueError):
+    """The integer code does not cover this model."""
+
+
+class Preparation(NamedTuple):
+    """How a model takes its pixels: in a square with one of these sides, and standardised."""
+
+    sides: tuple[int, ...]
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+
+
+class Model:
+    """What a backend provides. A *piece* is a `texts.Window` or an `images.Picture`."""
+
+    precision: str
+    sha256: str
+    width: int
+    preparation: Preparation | None = None
+    """None for a model of texts."""
+    window: float
+    """A text of this many tokens or more is split."""
+
+    def tokens(self, texts: list[str]) -> list[Sequence[int]]:
+        raise NotImplementedError
+
+    def embed(self, pieces: list[Any]) -> Iterator[tuple[list[int], Array]]:
+        """Each batch's places among the pieces, and its vectors."""
+        raise NotImplementedError
+
+
+class Files:
+    """Those of a folder, or of a model on the hub. The hub is asked only what the cache lacks."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name, self.is_local = name, Path(name).is_dir()
+        self.revision = None if self.is_local else revision
+        self._repository = name if "/" in name else f"sentence-transformers/{name}"
+
+    def path(self, file: str) -> Path | None:
+        if self.is_local:
+            return path if (path := Path(self.name, file)).is_file() else None
+        from huggingface_hub import constants, errors, hf_hub_download
+
+        if (found := self.cached(file)) is None:
+            try:
+                found = hf_hub_download(self._repository, file, revision=self.revision)
+            except errors.EntryNotFoundError as error:
+                # A file that is out of reach is not absent: without it, the vectors might differ.
+                answers = (getattr(e, "response", None) for e in (error, error.__cause__))
+                is_absent = any(getattr(answer, "status_code", 0) == 404 for answer in answers)
+                if not is_absent and not constants.HF_HUB_OFFLINE:
+                    raise
+        if not isinstance(found, str):
+            return None
+        self.revision = self.revision or Path(found).parents[file.count("/")].name
+        return Path(found)
+
+    def cached(self, file: str) -> Any:
+        """Its path, or the cache's mark of a file that the model lacks, or None."""
+        from huggingface_hub import try_to_load_from_cache
+
+        return try_to_load_from_cache(self._repository, file, revision=self.revision)
+
+    def json(self, file: str) -> Any:
+        return json.loads(path.read_bytes()) if (path := self.path(file)) else {}
+
+    def are_for_images(self) -> bool:
+        return bool(self.json("config.json").keys() & {"num_channels", "vision_config"})
+
+    def preparation(self) -> Preparation:
+        config, given = self.json("config.json"), self.json("preprocessor_config.json")
+        size = given.get("crop_size") or given.get("size") or 224
+        side = min(size.values()) if isinstance(size, dict) else size
+        # DINOv2 takes any size, and a thumbnail gains little from four times the work.
+        sides = (side // 2, side) if config.get("model_type") == "dinov2" else (side,)
+        if not given.get("do_normalize", True):
+            return Preparation(sides, (0.0,), (1.0,))
+        mean, deviation = (np.ravel(given.get(key, 0.5)) for key in ("image_mean", "image_std"))
+        return Preparation(sides, tuple(mean.tolist()), tuple(deviation.tolist()))
+
+
+def load(files: Files, precision: str | None, device: str | None, cuts: bool = False) -> Model:
+    """With `cuts`, a text is cut at the model's length, as format versions 1 and 2 had it."""
+    if not cuts and not files.path("config.json") and not files.path("modules.json"):
+        raise ValueError("it has no config.json")
+    stamps = []
+    if files.is_local:  # so that a folder which was overwritten is read again
+        for path in sorted([*Path(files.name).glob("*"), *Path(files.name).glob("*/*")]):
+            if path.is_file():
+                stat = path.stat()
+                stamps.append((path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    return _load(files.name, files.revision, tuple(stamps), precision, device, cuts)
+
+
+@lru_cache(maxsize=4)
+def _load(
+    name: str, revision: str | None, _: Any, precision: str | None, device: str | None, cuts: bool
+) -> Model:
+    files, model = Files(name, revision), None
+    if precision != "float32" and (precision or not _uses_gpu(device)):
+        with suppress(*() if precision else (Unsupported,)):
+            model = importlib.import_module("refimpl_cpu.transformer").load(files, precision)
+    return model or importlib.import_module("refimpl_torch.embedding").load(files, device, cuts)
+
+
+def _uses_gpu(device: str | None) -> bool:
+    if device is not None:
+        return str(device).partition(":")[0] != "cpu"
+    try:  # torch takes seconds to import
+        return "+cpu" not in version("torch") and bool(
+            importlib.import_module("torch").accelerator.is_available()
+        )
+    except PackageNotFoundError:
+        return False
+
+
+def fingerprint(weights: Iterable[Array], config: dict[str, Any], *settings: Any) -> str:
+    """A hash of values, not of files or names, so that a copy that was saved again has it too."""
+    digests = sorted(hashlib.sha256(np.ascontiguousarray(w, "<f4")).hexdigest() for w in weights)
+    network = [config.get(key) for key in ("model_type", "num_attention_heads", "hidden_act")]
+    return hashlib.sha256(json.dumps([digests, network, settings], sort_keys=True).encode()).hexdigest()
+
+
+@contextmanager
+def loading(what: str) -> Iterator[None]:
+    """Name what could not be loaded, for want of a package or of the model. Send no telemetry."""
+    try:
+        from huggingface_hub import constants
+
+        usual, constants.HF_HUB_DISABLE_TELEMETRY = constants.HF_HUB_DISABLE_TELEMETRY, True
+        try:
+            yield
+        finally:
+            constants.HF_HUB_DISABLE_TELEMETRY = usual
+    except ModuleNotFoundError as error:
+        advice = "install refimpl with its [text] extra, or [images] for images"
+        raise ModuleNotFoundError(f"cannot load {what} ({error}); {advice}") from error
+    except (OSError, ValueError, SafetensorError) as error:
+        raise ValueError(f"cannot load {what}: {error}") from error
