@@ -22,6 +22,7 @@ LAYOUT = [
     {"algorithms"},
     {"linear"},
     {"inputs"},
+    {"embedding"},
     {"mechanisms", "accounting"},
     {"sizes"},
     {"dispatch"},

@@ -149,7 +149,10 @@ def attention(qkv: Array, starts: Array, by_distance: Array) -> Array:
     width, longest = qkv.shape[1] // 3, int(np.diff(starts).max())
     padded = longest + -longest % LANES
     keys = np.zeros((width // len(by_distance), padded), np.float32)
-    scores, result = np.empty((longest, padded), np.float32), np.empty((len(qkv), width), np.float32)
+    scores, result = (
+        np.empty((longest, padded), np.float32),
+        np.empty((len(qkv), width), np.float32),
+    )
     _attention(qkv, starts, by_distance, keys, scores, result)
     return result
 

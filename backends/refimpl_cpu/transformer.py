@@ -68,7 +68,9 @@ class _Weights:
             or files.are_for_images() != (config["model_type"] == "dinov2")
             or not (path := files.path("model.safetensors"))
         ):
-            raise Unsupported("only BERT, RoBERTa, MPNet and DINOv2, in safetensors, run on integers")
+            raise Unsupported(
+                "only BERT, RoBERTa, MPNet and DINOv2, in safetensors, run on integers"
+            )
         importlib.import_module("ml_dtypes")  # which gives NumPy bfloat16
         prefix = config["model_type"].removeprefix("xlm-") + "."
         self._all = {name.removeprefix(prefix): w for name, w in load_file(path).items()}
@@ -192,16 +194,24 @@ class _Texts(_Transformer):
         if kind == "mpnet":
             table = weights["encoder.relative_attention_bias.weight"]
             buckets = [_bucket(d) for d in range(-len(self._positions), len(self._positions))]
-            self._by_distance = np.ascontiguousarray(table[buckets].reshape(len(buckets), len(self._by_distance)).T)
+            self._by_distance = np.ascontiguousarray(
+                table[buckets].reshape(len(buckets), len(self._by_distance)).T
+            )
         else:
-            self._positions = self._positions + weights["embeddings.token_type_embeddings.weight"][0]
-        longest = own.get("max_seq_length") or files.json("tokenizer_config.json").get("model_max_length")
+            self._positions = (
+                self._positions + weights["embeddings.token_type_embeddings.weight"][0]
+            )
+        longest = own.get("max_seq_length") or files.json("tokenizer_config.json").get(
+            "model_max_length"
+        )
         self.window = int(min(len(self._positions), longest or np.inf))
         reading = self._tokenizer.get_vocab(), [list(map(int, ids)) for ids in self.tokens(PROBES)]
         self.settings = [pooling, self._normalises, self.window, *reading]
 
     def tokens(self, texts: list[str]) -> list[Sequence[int]]:
-        chunks = (texts[i : i + _TOKENIZED_AT_ONCE] for i in range(0, len(texts), _TOKENIZED_AT_ONCE))
+        chunks = (
+            texts[i : i + _TOKENIZED_AT_ONCE] for i in range(0, len(texts), _TOKENIZED_AT_ONCE)
+        )
         encode = self._tokenizer.encode_batch_fast
         return [array("i", encoding.ids) for chunk in chunks for encoding in encode(chunk)]
 

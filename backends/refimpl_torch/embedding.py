@@ -87,14 +87,18 @@ class _Texts(_Batched):
         for module in files.json("modules.json") if files.is_local else ():
             if not module["type"].startswith("sentence_transformers."):
                 raise ValueError(f"it needs code of its own, {module['type']}, which is never run")
-        super().__init__(network := _pretrained(SentenceTransformer, files, "modules.json", device=device))
+        super().__init__(
+            network := _pretrained(SentenceTransformer, files, "modules.json", device=device)
+        )
         self.window = math.inf if cuts else network.max_seq_length or math.inf
         self.width = len(network.encode("a", show_progress_bar=False))
         if not cuts:
             config = getattr(getattr(network[0], "auto_model", None), "config", None)
             modules = [(type(m).__name__, _pooling(m)) for m in network]
             reading = network.tokenizer.get_vocab(), self.tokens(PROBES), str(self.window)
-            self.sha256 = fingerprint(_weights(network), vars(config) if config else {}, modules, *reading)
+            self.sha256 = fingerprint(
+                _weights(network), vars(config) if config else {}, modules, *reading
+            )
 
     def tokens(self, texts: list[str]) -> list[Sequence[int]]:
         network = self._network

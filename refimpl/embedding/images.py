@@ -12,7 +12,7 @@ from refimpl.dispatch import Array
 from refimpl.embedding.models import Preparation, loading
 
 SUFFIXES = frozenset(
-    f".{suffix}" for suffix in "avif bmp gif jfif jpeg jpg pbm pgm png ppm tif tiff webp".split()
+    f".{suffix}" for suffix in ["avif", "bmp", "gif", "jfif", "jpeg", "jpg", "pbm", "pgm", "png", "ppm", "tif", "tiff", "webp"]
 )
 MOST_PIXELS = 80_000_000
 _CHANNELS = ((), (1,), (3,), (4,))

@@ -150,7 +150,9 @@ def fingerprint(weights: Iterable[Array], config: dict[str, Any], *settings: Any
     """A hash of values, not of files or names, so that a copy that was saved again has it too."""
     digests = sorted(hashlib.sha256(np.ascontiguousarray(w, "<f4")).hexdigest() for w in weights)
     network = [config.get(key) for key in ("model_type", "num_attention_heads", "hidden_act")]
-    return hashlib.sha256(json.dumps([digests, network, settings], sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(
+        json.dumps([digests, network, settings], sort_keys=True).encode()
+    ).hexdigest()
 
 
 @contextmanager

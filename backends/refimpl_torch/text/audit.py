@@ -13,9 +13,9 @@ from tqdm import tqdm
 
 from refimpl import checks
 from refimpl.dispatch import Array
+from refimpl.embedding import checked_texts
 from refimpl.encoder.audit_report import AuditReport
 from refimpl.encoder.codebook_noise import checked_labels
-from refimpl.io.embedder import checked_texts
 from refimpl_torch.text.client import EncoderOrPath, load_trained
 from refimpl_torch.text.frozen_model import PathLike, load_model
 from refimpl_torch.text.learned_attackers import load_language_model

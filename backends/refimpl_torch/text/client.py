@@ -11,8 +11,8 @@ from torch import Tensor
 
 from refimpl import checks
 from refimpl.algorithms.privacy_encoder import Mixture, token_prior
+from refimpl.embedding import checked_texts
 from refimpl.encoder.weights import TrainedFor
-from refimpl.io.embedder import checked_texts
 from refimpl_torch.backend import usable_device
 from refimpl_torch.nn import NoiseLayer, PosteriorMean, PrivacyEncoder
 from refimpl_torch.text.frozen_model import PathLike, Tokens, load_model

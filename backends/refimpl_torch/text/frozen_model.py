@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from refimpl.dispatch import Array, to_host
+from refimpl.embedding import loading
 from refimpl.encoder.weights import TASKS, TrainedFor
-from refimpl.io.embedder import loading
 from refimpl_torch.backend import usable_device
 
 PathLike = str | os.PathLike[str]

@@ -18,8 +18,8 @@ from tqdm import tqdm
 from refimpl import checks, container, disk
 from refimpl.container import Contents, reading
 from refimpl.dispatch import to_host
+from refimpl.embedding import checked_texts
 from refimpl.encoder.weights import KIND, OPTIMISER_PREFIX, SavedEncoder
-from refimpl.io.embedder import checked_texts
 from refimpl_torch.nn import PrivacyEncoder, to_contents
 from refimpl_torch.text.client import TRAINED_HERE
 from refimpl_torch.text.frozen_model import PathLike, load_model
