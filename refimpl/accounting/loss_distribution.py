@@ -21,8 +21,6 @@ import sys
 from typing import NamedTuple
 
 import numpy as np
-from scipy import fft, optimize
-from scipy.special import log_ndtr, ndtr
 
 from refimpl.dispatch import Array
 
@@ -71,6 +69,8 @@ def one_step(mu: float, rate: float, steps: int, removing: bool) -> Losses:
 
 def compose(step: Losses, steps: int) -> Losses:
     """The distribution of the sum of `steps` independent losses."""
+    from scipy import fft
+
     points = step.first + np.arange(len(step.masses))
     first, last = -_reach(-points, step.masses, steps), _reach(points, step.masses, steps)
     size = fft.next_fast_len(max(last - first + 1, len(points)), real=True)
@@ -84,6 +84,8 @@ def compose(step: Losses, steps: int) -> Losses:
 
 def _reach(points: Array, masses: Array, steps: int) -> int:
     """A total that is passed with a chance of at most `_OUTSIDE`, by Chernoff's bound."""
+    from scipy.optimize import minimize_scalar
+
     points, log_masses = points[masses > 0], np.log(masses[masses > 0])
 
     def bound(log_order: float) -> float:
@@ -93,7 +95,7 @@ def _reach(points: Array, masses: Array, steps: int) -> int:
         return float(steps * log_moment - math.log(_OUTSIDE)) / order
 
     # Every order gives a true bound, so the search may be rough.
-    best = optimize.minimize_scalar(bound, bounds=(-20, 4), options={"xatol": 0.1})
+    best = minimize_scalar(bound, bounds=(-20, 4), options={"xatol": 0.1})
     return min(math.ceil(best.fun), steps * int(points.max()))
 
 
@@ -137,6 +139,8 @@ def _curve(epsilons: Array, mu: float, rate: float, removing: bool) -> tuple[Arr
 
     It is a multiple of the Gaussian curve, at the ε that sampling turns into this one.
     """
+    from scipy.special import log_ndtr, ndtr
+
     losses = epsilons if removing else -epsilons
     with np.errstate(all="ignore"):
         # 1 − (1 − q)·e^(−loss), which is positive for each loss that can occur.

@@ -18,7 +18,6 @@ import math
 import sys
 
 import numpy as np
-from scipy import optimize, special
 
 from refimpl import checks
 from refimpl.accounting import loss_distribution
@@ -135,7 +134,9 @@ def _least_noise(epsilon: float, delta: float, rate: float, steps: int, enough: 
     while excess(low) <= 0 and low > _LEAST_NOISE:
         low, high = max(low / 1.5, _LEAST_NOISE), low
     if excess(low) > 0:
-        optimize.brentq(excess, low, high, rtol=_CALIBRATION, disp=False)
+        from scipy.optimize import brentq
+
+        brentq(excess, low, high, rtol=_CALIBRATION, disp=False)
     return min(sigma for sigma, over in excesses.items() if over <= 0)
 
 
@@ -145,10 +146,12 @@ def _renyi_epsilon(sigma: float, rate: float, steps: int, delta: float) -> float
     That is the mean of exp(k(k − 1)/2σ²) for k ~ Binomial(α, q). Its excess over 1 is summed
     here, since at tiny rates the moment itself rounds to 1, which would give ε = 0.
     """
+    from scipy.special import betaln
+
     best = math.inf
     for order in _ORDERS:
         k = np.arange(2, order + 1)
-        log_ways = -math.log(order + 1) - special.betaln(k + 1, order - k + 1)
+        log_ways = -math.log(order + 1) - betaln(k + 1, order - k + 1)
         log_chances = log_ways + k * math.log(rate) + (order - k) * math.log1p(-rate)
         with np.errstate(over="ignore"):
             exponents = np.maximum(k * (k - 1) / 2 / sigma / sigma, sys.float_info.min)

@@ -39,7 +39,6 @@ from typing import NamedTuple
 
 import numpy as np
 from array_api_compat import array_namespace
-from scipy import special
 
 from refimpl.dispatch import Array, constant
 
@@ -207,6 +206,8 @@ def estimate(received: Array, names: Array, odds: Odds, confidence: float) -> Sh
     equal to that for one codeword or for k = 1. That interval is Wilson's on this variance,
     widened by half a count.
     """
+    from scipy import special
+
     if odds.near == odds.far:
         raise ValueError("at so small an epsilon, what was sent says nothing of the inputs")
     names, groups = np.unique(names, return_inverse=True)

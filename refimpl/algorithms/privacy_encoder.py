@@ -63,7 +63,6 @@ from typing import NamedTuple
 import numpy as np
 from array_api_compat import array_namespace, device
 from numpy.polynomial import Chebyshev, Polynomial
-from scipy.special import erfcx
 
 from refimpl.accounting import calibrate_mu, gaussian_epsilon
 from refimpl.dispatch import Array
@@ -233,6 +232,8 @@ def gelu(h: Array) -> Array:
 @functools.cache
 def _tail_polynomial(degree: int) -> list[float]:
     """The coefficients of p, highest first. SciPy's `erfcx(u)` is exp(u²)·erfc(u)."""
+    from scipy.special import erfcx
+
     p = Chebyshev.interpolate(lambda t: erfcx(4 * (1 + t) / (1 - t) / np.sqrt(2)) / 2, degree)
     return [float(c) for c in p.convert(kind=Polynomial).coef[::-1]]
 

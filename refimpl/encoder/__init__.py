@@ -1,8 +1,5 @@
 """What a client runs before it sends a vector: noise and its repair, or a codebook."""
 
-from refimpl.algorithms.codebook import Shares
-from refimpl.encoder.codebook_noise import CodebookNoise
-from refimpl.encoder.noise_layer import NoiseLayer
-from refimpl.encoder.privacy_encoder import PrivacyEncoder
+import lazy_loader as _lazy_loader
 
-__all__ = ["CodebookNoise", "NoiseLayer", "PrivacyEncoder", "Shares"]
+__getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)

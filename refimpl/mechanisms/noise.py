@@ -24,8 +24,6 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from cryptography.hazmat.primitives.ciphers import Cipher
-from cryptography.hazmat.primitives.ciphers.algorithms import ChaCha20
 
 from refimpl import checks
 from refimpl.dispatch import Array, is_traced, keep_layout, to_host, uncompiled
@@ -165,7 +163,9 @@ def cipher_words(generator: np.random.Generator) -> Words:
 
 
 def _keystream(secret: bytes) -> Words:
-    stream = Cipher(ChaCha20(secret, bytes(16)), None).encryptor()
+    from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+
+    stream = Cipher(algorithms.ChaCha20(secret, bytes(16)), None).encryptor()
     return lambda count: np.frombuffer(stream.update(bytes(8 * count)), "<i8")
 
 
