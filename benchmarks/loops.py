@@ -15,7 +15,9 @@ import numpy as np
 import optax
 import torch
 from opacus import GradSampleModule
-from opacus.optimizers import DPOptimizer
+from opacus.grad_sample import GradSampleModuleFastGradientClipping
+from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
+from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 from sklearn.datasets import load_digits
 from torch import nn
 
@@ -34,20 +36,23 @@ LEARNING_RATE = dp_sgd_torch.LEARNING_RATE
 
 
 def clipping(setup: Setup) -> None:
-    values = np.random.default_rng(0).standard_normal((128, 50_000), np.float32)
     libraries = {
-        "torch": (torch.tensor(values), lambda x: x / x.norm(dim=1, keepdim=True).clamp(min=1)),
-        "NumPy": (values, lambda x: x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1)),
+        "torch": (torch.tensor, lambda x: x / x.norm(dim=1, keepdim=True).clamp(min=1)),
+        "NumPy": (np.array, lambda x: x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1)),
         "JAX": (
-            jnp.asarray(values),
+            jnp.asarray,
             jax.jit(lambda x: x / jnp.maximum(jnp.linalg.norm(x, axis=1, keepdims=True), 1)),
         ),
     }
-    heading("clip_rows on 128 × 50,000 float32", ["library", "one line, ms", "ours, ms", "ratio"])
-    for name, (x, one_line) in libraries.items():
-        entrants = {"theirs": partial(one_line, x), "ours": partial(refimpl.clip_rows, x)}
-        theirs, ours = race(entrants, 40).values()
-        row([name, milliseconds(theirs), milliseconds(ours), ratio(ours, theirs)])
+    heading("clip_rows on float32", ["shape", "library", "one line, µs", "ours, µs", "ratio"])
+    for shape in ((32, 64), (256, 384), (10_000, 384), (128, 50_000)):
+        values = np.random.default_rng(0).standard_normal(shape, np.float32)
+        for name, (convert, one_line) in libraries.items():
+            x = convert(values)
+            entrants = {"theirs": partial(one_line, x), "ours": partial(refimpl.clip_rows, x)}
+            theirs, ours = race(entrants, 40).values()
+            times = (f"{1e6 * np.median(each):.0f}" for each in (theirs, ours))
+            row(["{:,} × {:,}".format(*shape), name, *times, ratio(ours, theirs)])
 
 
 class Task(NamedTuple):
@@ -78,7 +83,7 @@ class Trainer(NamedTuple):
     logits: Callable[[np.ndarray], np.ndarray]
 
 
-def in_torch(task: Task, seed: int | None, ours: bool) -> Trainer:
+def in_torch(task: Task, seed: int | None, ours: bool, ghost: bool = False) -> Trainer:
     w = {name: torch.tensor(values) for name, values in task.weights(seed or 0).items()}
     model = nn.Sequential(nn.Linear(*w["w1"].shape), nn.Tanh(), nn.Linear(*w["w2"].shape))
     model.load_state_dict(
@@ -86,19 +91,24 @@ def in_torch(task: Task, seed: int | None, ours: bool) -> Trainer:
     )
     if ours:
         step = dp_sgd_torch.make_step(model, task.noise, task.divisor, refimpl.NoiseKey(seed))
-    else:  # what `PrivacyEngine.make_private` builds by default
+    else:  # what `PrivacyEngine.make_private` builds, by default or with `grad_sample_mode="ghost"`
         torch.manual_seed(seed or 0)
-        wrapped = GradSampleModule(model)
-        optimizer = DPOptimizer(
+        optimizer = (DPOptimizerFastGradientClipping if ghost else DPOptimizer)(
             torch.optim.SGD(model.parameters(), LEARNING_RATE),
             noise_multiplier=task.noise,
             max_grad_norm=MAX_NORM,
             expected_batch_size=task.divisor,
         )
+        loss = nn.CrossEntropyLoss()
+        if ghost:
+            wrapped = GradSampleModuleFastGradientClipping(model, max_grad_norm=MAX_NORM)
+            loss = DPLossFastGradientClipping(wrapped, optimizer, loss)
+        else:
+            wrapped = GradSampleModule(model)
 
         def step(x: torch.Tensor, y: torch.Tensor) -> None:
             optimizer.zero_grad()
-            nn.functional.cross_entropy(wrapped(x), y).backward()
+            loss(wrapped(x), y).backward()
             optimizer.step()
 
     return Trainer(
@@ -151,8 +161,9 @@ def tasks(setup: Setup) -> Iterator[Task]:
 
 def step_time(setup: Setup) -> None:
     warnings.filterwarnings("ignore", "Full backward hook")
+    peers = PEERS | {"Opacus, ghost clipping": partial(in_torch, ghost=True)}
     heading("A step of DP-SGD", ["data", "weights", "peer", "peer, ms", "ours, ms", "ratio"])
-    for task, (peer, build) in itertools.product(tasks(setup), PEERS.items()):
+    for task, (peer, build) in itertools.product(tasks(setup), peers.items()):
         batches = list(itertools.islice(task.batches(0), 60))
 
         def entrant(trainer: Trainer, batches: list = batches) -> Callable[[], object]:

@@ -1,30 +1,24 @@
-"""DP-SGD on a small network, with `torch.func`. The number of rows and the test set are public."""
+"""DP-SGD on a small network, in torch. The number of rows and the test set are public."""
 
 from collections.abc import Callable
 
 import torch
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
-from torch.func import functional_call, grad, vmap
 
 import refimpl
 from refimpl.accounting import calibrate_noise
+from refimpl_torch import clipped_gradient_sum
 
 EPSILON, DELTA, RATE, STEPS, MAX_NORM, LEARNING_RATE = 3.0, 1e-5, 0.1, 100, 1.0, 1.0
 
 
 def make_step(model: nn.Module, noise: float, divisor: float, key: refimpl.NoiseKey) -> Callable:
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
-    params = {name: p.detach() for name, p in model.named_parameters()}
-
-    def loss(params: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(functional_call(model, params, x), y)
 
     def step(x: Tensor, y: Tensor) -> None:
-        # An empty batch, which `vmap` may refuse, is a step like any other.
-        none = {name: p.new_empty(0, *p.shape) for name, p in params.items()}
-        gradients = vmap(grad(loss), (None, 0, 0))(params, x, y) if len(x) else none
-        total = refimpl.noisy(refimpl.clipped_sum(gradients, MAX_NORM), noise * MAX_NORM, key)
+        total = clipped_gradient_sum(model, nn.functional.cross_entropy, x, y, MAX_NORM)
+        total = refimpl.noisy(total, noise * MAX_NORM, key)
         for name, p in model.named_parameters():
             p.grad = total[name] / divisor  # never the batch's size, which is private
         optimizer.step()

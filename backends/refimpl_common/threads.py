@@ -149,6 +149,8 @@ if hasattr(os, "register_at_fork"):
 
 @cache
 def _blas() -> Any:
+    import scipy.linalg  # noqa: F401 (it has a BLAS of its own, which is found only once loaded)
+
     return ThreadpoolController().select(user_api="blas")
 
 

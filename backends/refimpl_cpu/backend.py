@@ -1,6 +1,7 @@
 """The backend of every array in the CPU's memory, whether NumPy, torch or JAX holds it."""
 
 import importlib
+import itertools
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -12,7 +13,6 @@ import numpy as np
 from refimpl.dispatch import KERNELS as REFERENCE
 from refimpl.dispatch import Backend
 from refimpl.inputs.sparse import CompressedRows
-from refimpl_cpu import algebra
 
 _HOMES = {
     "round_rows": "rounding",
@@ -21,13 +21,16 @@ _HOMES = {
     "integer_product": "products",
     "pair_products": "products",
     "person_squares": "products",
+    "clip_examples": "clipping",
+    "encode_rows": "encoder",
 }
 """The module that holds each compiled kernel, under its reference's name."""
+_ALGEBRA = ("eigh", "minimise", "product", "solve_psd")
 
 
 @cache
 def _has_numba() -> bool:
-    """Asked when a fit first needs it, since numba takes a third of a second to load."""
+    """Asked when a kernel first needs it, since numba takes a third of a second to load."""
     try:
         if importlib.import_module("numba").config.DISABLE_JIT:
             raise ImportError("NUMBA_DISABLE_JIT is set")
@@ -45,11 +48,24 @@ def _has_numba() -> bool:
 def _on_first_use(name: str) -> Callable[..., Any]:
     @cache
     def body() -> Any:
+        if name in _ALGEBRA:
+            return importlib.import_module("refimpl_cpu.algebra").KERNELS[name]
         if not _has_numba():
             return REFERENCE[name]
         return getattr(importlib.import_module(f"refimpl_cpu.{_HOMES[name]}"), name)
 
     return lambda *args, **kwargs: body()(*args, **kwargs)
+
+
+_KERNELS = {name: _on_first_use(name) for name in (*_HOMES, *_ALGEBRA)}
+_clippings = itertools.count()
+
+
+def _clip_examples(leaves: tuple[Any, ...], max_norm: Any, axes: int, add: bool) -> Any:
+    """The first call is the reference's, so that a program that clips once never loads numba."""
+    fits = isinstance(max_norm, float) and all(x.dtype == np.float32 for x in leaves)
+    bodies = _KERNELS if fits and next(_clippings) else REFERENCE
+    return bodies["clip_examples"](leaves, max_norm, axes, add)
 
 
 def _describe(x: Any) -> str:
@@ -61,7 +77,7 @@ def _describe(x: Any) -> str:
 BACKEND = Backend(
     name="numpy",
     xp=array_api_compat.numpy,
-    kernels={name: _on_first_use(name) for name in _HOMES} | algebra.KERNELS,
+    kernels=_KERNELS | {"clip_examples": _clip_examples},
     describe=_describe,
     has_cpu_kernels=_has_numba,
     to_numpy=lambda x: x if isinstance(x, CompressedRows) else np.asarray(x),

@@ -1,4 +1,4 @@
-"""Vectors of 16 float32 or int32 lanes, for numba. LLVM maps them onto the CPU's own.
+"""Vectors of 16 float32, float64 or int32 lanes, for numba. LLVM maps them onto the CPU's own.
 
 They have the usual operators, and a scalar operand fills every lane. `load` and `store` take a
 matrix whose rows are contiguous, and never pass the end of a row.
@@ -36,6 +36,7 @@ class _VectorModel(models.PrimitiveModel):
 
 
 FLOATS, INTEGERS, MASK = Vector(types.float32), Vector(types.int32), Vector(types.boolean)
+DOUBLES = Vector(types.float64)
 
 
 def aligned(rows: int, columns: int, dtype: Any) -> Array:
@@ -234,6 +235,7 @@ def _reduction(combine: Callable[..., Any]) -> Any:
 _FLOAT_LANES, _INTEGER_LANES = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
 sqrt, floor, rint, absolute = map(_math, ("sqrt", "floor", "roundeven", "fabs"))
 to_floats = _unary(FLOATS, lambda b, x: b.sitofp(x, _FLOAT_LANES))
+to_doubles = _unary(DOUBLES, lambda b, x: b.fpext(x, ir.VectorType(ir.DoubleType(), LANES)))
 to_integers = _unary(INTEGERS, lambda b, x: b.fptosi(x, _INTEGER_LANES))
 lane_sum, lane_max = _reduction(_ADD), _reduction(_larger)
 
@@ -249,7 +251,7 @@ def _constant(kind: Vector) -> Any:
     return function
 
 
-floats, integers = _constant(FLOATS), _constant(INTEGERS)
+floats, doubles, integers = map(_constant, (FLOATS, DOUBLES, INTEGERS))
 
 
 @intrinsic
@@ -291,7 +293,7 @@ def load(typing: Any, matrix: Any, i: Any, j: Any) -> Any:
         values = Matrix(context, builder, matrix, args[0]).load(*args[1:])
         return builder.sext(values, _INTEGER_LANES) if matrix.dtype.bitwidth < 32 else values
 
-    kind = FLOATS if matrix.dtype == types.float32 else INTEGERS
+    kind = Vector(matrix.dtype) if isinstance(matrix.dtype, types.Float) else INTEGERS
     return kind(matrix, types.intp, types.intp), emit
 
 

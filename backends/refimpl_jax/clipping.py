@@ -7,17 +7,20 @@ function that no tangent enters, and the derivative is given apart, in the leave
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 
+from refimpl.dispatch import load_backend
 from refimpl.mechanisms import scaling
-from refimpl.mechanisms.scaling import FAN_IN, Scaling
+from refimpl.mechanisms.scaling import FAN_IN, Outer, Scaling
 
-Leaves = tuple[Array, ...]
+Leaves = tuple[Any, ...]
+"""Arrays. Those of a sum may be `Outer`s."""
 Slicer = Callable[[Array], Array]
 
 _SLICES = 8
@@ -25,12 +28,50 @@ _SLICE_FROM = 2**10  # entries of an example; fewer are not worth the longer com
 
 
 def clip_examples(leaves: Leaves, max_norm: float | Array, axes: int, add: bool) -> Leaves:
+    if isinstance(max_norm, float) and all(map(_is_plain, leaves)):
+        on_host = load_backend("numpy").kernels["clip_examples"]
+        *results, finite = on_host(tuple(map(np.asarray, leaves)), max_norm, axes, add)
+        place = leaves[0].sharding if any(x.committed for x in leaves) else None
+        return *jax.device_put(results, place, may_alias=True), finite
+    if add:
+        leaves = tuple(map(_factored, leaves))
     # A Python float would be rounded to float32 on its way in, and perhaps up.
     bound = np.array([max_norm]).view(np.uint32) if isinstance(max_norm, float) else max_norm
     *results, finite = _on_any_mesh(leaves, bound, axes, add)
     if not add and not isinstance(finite, jax.core.Tracer):
         results = list(map(_sharded_like, results, leaves))
     return *results, finite
+
+
+def _is_plain(x: Array) -> bool:
+    """Whether the CPU's kernels can read it where it lies."""
+    if isinstance(x, jax.core.Tracer) or x.dtype != np.float32:
+        return False
+    return isinstance(x.sharding, SingleDeviceSharding) and x.device.platform == "cpu"
+
+
+def _factored(x: Array) -> Array | Outer:
+    """Under `jit`, the gradients of a linear layer as their two factors: XLA then never builds them.
+
+    A tracer's `parent` is private to JAX. Without it, or for any other product, `x` stays whole.
+    """
+    if x.ndim != 3 or not jax.typeof(x).sharding.mesh.empty:
+        return x
+    step, order = getattr(x, "parent", None), 1
+    if step is not None and step.primitive is lax.transpose_p:
+        if tuple(step.params["permutation"]) != (0, 2, 1):
+            return x
+        step, order = getattr(step.in_tracers[0], "parent", None), -1
+    if step is None or step.primitive is not lax.dot_general_p:
+        return x
+    (_, batch), factors = step.params["dimension_numbers"], step.in_tracers[::order]
+    # With an inner size above 1, as for a sequence, the norm would have terms that cancel.
+    is_outer = [each.size for each in factors] == [len(x) * size for size in x.shape[1:]]
+    if batch != ((0,), (0,)) or not is_outer or any(a.dtype != np.float32 for a in (x, *factors)):
+        return x
+    vectors = (each.reshape(len(x), size) for each, size in zip(factors, x.shape[1:], strict=True))
+    # XLA may read a subnormal number as zero in one place only, and the other factor may be huge.
+    return Outer(*(jnp.where(abs(v) < np.finfo(np.float32).smallest_normal, 0, v) for v in vectors))
 
 
 @functools.partial(jax.jit, static_argnames="axes")
@@ -55,7 +96,7 @@ def _sharded_like(result: Array, x: Array) -> Array:
 @functools.partial(jax.jit, static_argnames=("axes", "add"))
 def _on_any_mesh(leaves: Leaves, bound: Array, axes: int, add: bool) -> Leaves:
     """Explicit axes refuse slices and products along them, so they are automatic meanwhile."""
-    layouts = [jax.typeof(x).sharding for x in leaves]
+    layouts = [jax.typeof(_dense(x)).sharding for x in leaves]
     mesh = next((each.mesh for each in layouts if each.mesh.explicit_axes), None)
     clip = functools.partial(_clip_stored, axes=axes, add=add)
     if mesh is None:
@@ -104,17 +145,26 @@ def _apply(leaves: Leaves, bound: Array | None, found: Scaling, sums: Leaves) ->
     return sums or tuple(scaling.scaled(x, found) for x in leaves)
 
 
-def _sum(x: Array, found: Scaling) -> Array:
+def _dense(x: Array | Outer) -> Any:
+    return x.dense() if isinstance(x, Outer) else x
+
+
+def _product(a: Array, b: Array) -> Array:
+    """Over the first axes. `jnp`'s name their dtype, which `vmap` narrows once x64 is off again."""
+    return lax.dot_general(a, b, (((0,), (0,)), ((), ())), "highest")
+
+
+def _sum(x: Array | Outer, found: Scaling) -> Any:
     """A tree of elementwise sums, and then a product: `scaling` allows its depth.
 
     XLA would merge reductions, and on a CPU is slow to reduce or reshape a leaf as it scales it.
     """
+    if isinstance(x, Outer):
+        return scaling.outer_sum(x, found, _product)
 
     def total(pick: Callable[[Slicer], Array], count: int, is_small: bool) -> Array:
         if is_small:
-            # `jnp.tensordot` names its dtype, which `vmap` narrows once x64 is off again.
-            first = ((0,), (0,)), ((), ())
-            return lax.dot_general(jnp.ones(count), pick(lambda a: a), first, "highest")
+            return _product(jnp.ones(count), pick(lambda a: a))
         whole = count // _SLICES * _SLICES
         # Neighbours are added, since they lie on one device if the examples are sharded.
         eighths = [
@@ -140,6 +190,7 @@ def _apply_jvp(
     _, _, found, sums = primals
 
     def differentiable(leaves: Leaves, bound: Array | None) -> Leaves:
+        leaves = tuple(map(_dense, leaves))
         ratio = scaling.derivative_ratio(leaves, bound, found, lambda v: v / lax.stop_gradient(v))
         if sums:
             return tuple(scaling.product(x, found, ratio).sum(0) for x in leaves)

@@ -1,3 +1,4 @@
+from .gradients import clipped_gradient_sum
 from .last_k.certified_removal import LastKCertifiedRemoval, Strategy
 from .nn import (
     CodebookNoise,
@@ -22,5 +23,6 @@ __all__ = [
     "Strategy",
     "TextClient",
     "audit_encoder",
+    "clipped_gradient_sum",
     "train_encoder",
 ]

@@ -1,29 +1,37 @@
 """Clipping under autograd, `torch.func` and `torch.compile`."""
 
 import math
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from refimpl.dispatch import load_backend
 from refimpl.mechanisms import scaling
-from refimpl.mechanisms.scaling import Scaling, tree_sum
+from refimpl.mechanisms.scaling import Outer, Scaling, tree_sum
 from refimpl_torch.traced_noise import has_derivative, tracing
 
 _BLOCK = 2**18  # entries, which fit the cache in float64
 
 
 def clip_examples(
-    leaves: tuple[Tensor, ...], max_norm: float | Tensor, axes: int, add: bool
+    leaves: tuple[Any, ...], max_norm: float | Tensor, axes: int, add: bool
 ) -> tuple[Tensor, ...]:
+    """A leaf is a tensor or, outside any transform and with no derivative, an `Outer`."""
     eager = not (torch.compiler.is_compiling() or tracing())
+    if eager and isinstance(max_norm, float) and all(map(_is_plain, leaves)):
+        on_host = load_backend("numpy").kernels["clip_examples"]
+        results = on_host(tuple(map(_shared, leaves)), max_norm, axes, add)
+        return tuple(torch.from_numpy(np.asarray(x)) for x in results)
     compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
     bound = max_norm.to(leaves[0].device) if isinstance(max_norm, Tensor) else None
-    constants = [x.detach() for x in leaves]
+    constants = [x if isinstance(x, Outer) else x.detach() for x in leaves]
     limit = max_norm if bound is None else bound.detach().double()
     squares = square_sums if eager else _stored_square_sums if compiled else _traced_square_sums
     found = scaling.find_scaling(constants, limit, axes, add, eager, squares)
     ratio = None
-    if any(has_derivative(x) for x in (*leaves, bound) if x is not None):
+    if any(has_derivative(x) for x in (*leaves, bound) if isinstance(x, Tensor)):
         ratio = scaling.derivative_ratio(leaves, bound, found, _as_one)
     if not add:
         return *(scaling.scaled(x, found, ratio) for x in leaves), found.finite
@@ -36,6 +44,17 @@ def clip_examples(
         terms = (scaling.product(x, found, ratio) for x in leaves)
         sums = [total + (x - x.detach()).sum(0) for total, x in zip(sums, terms, strict=True)]
     return *sums, found.finite
+
+
+def _is_plain(x: Tensor | Outer) -> bool:
+    """Whether the CPU's kernels can read it where it lies, and nothing is lost by that."""
+    if isinstance(x, Outer):
+        return all(map(_is_plain, x))
+    return type(x) is Tensor and x.is_cpu and x.dtype is torch.float32 and not has_derivative(x)
+
+
+def _shared(x: Tensor | Outer) -> Any:
+    return Outer(*map(_shared, x)) if isinstance(x, Outer) else x.numpy(force=True)
 
 
 def square_sums(x: Tensor, axes: int) -> Tensor:
@@ -79,9 +98,11 @@ def _(info: object, dims: tuple[int, None], x: Tensor, axes: int) -> tuple[Tenso
     return _stored_square_sums(x.movedim(dims[0], 0), axes + 1), 0
 
 
-def _float64_sum(x: Tensor, found: Scaling) -> Tensor:
+def _float64_sum(x: Tensor | Outer, found: Scaling) -> Any:
+    if isinstance(x, Outer):
+        return scaling.outer_sum(x, found)
     x, restore = _in_memory_order(x)
-    total: Tensor = scaling.float64_sum(x, found, _block(x))
+    total = scaling.float64_sum(x, found, _block(x))
     return total.permute(restore).contiguous()
 
 

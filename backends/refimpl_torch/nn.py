@@ -23,6 +23,7 @@ from refimpl.container import Contents
 from refimpl.dispatch import to_host, uncompiled, under_tracer, use_backend, working_dtype
 from refimpl.encoder.codebook_file import KIND, Codebook
 from refimpl.encoder.privacy_encoder import EncoderBase, Serialisable
+from refimpl.encoder.weights import PrivacyEncoderConfig as PrivacyEncoderConfig
 from refimpl.encoder.weights import SavedEncoder, new_weights, posterior_shapes
 from refimpl_common import encoding
 from refimpl_common.chunks import map_rows

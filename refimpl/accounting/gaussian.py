@@ -43,7 +43,6 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-from scipy.special import log_ndtr, ndtr, ndtri
 
 from refimpl import checks
 
@@ -152,6 +151,8 @@ def back_off(value: float, is_safe: Callable[[float], bool]) -> float:
 
 def _log_delta(mu: float, epsilon: float) -> float:
     """An upper bound on ln δ(ε), above it by the rounding error alone."""
+    from scipy.special import log_ndtr
+
     first = float(log_ndtr(-epsilon / mu + mu / 2))
     second = float(log_ndtr(-epsilon / mu - mu / 2))
     if second == -math.inf:
@@ -177,6 +178,8 @@ class BestTest(NamedTuple):
 
 
 def under_gaussian(mu: float) -> BestTest:
+    from scipy.special import ndtr, ndtri
+
     return _rounded_up(ndtr(ndtri(FALSE_ALARMS) + mu), ndtr(mu / 2))
 
 

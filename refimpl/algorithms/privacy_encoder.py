@@ -223,14 +223,14 @@ def gelu(h: Array) -> Array:
     xp = array_namespace(h)
     a = xp.minimum(xp.abs(h), xp.full_like(h, 40.0))  # Φ(−40) is below every float
     t, p = (a - 4) / (a + 4), xp.zeros_like(a)
-    for coefficient in _tail_polynomial(20 if h.dtype == xp.float64 else 9):
+    for coefficient in tail_polynomial(20 if h.dtype == xp.float64 else 9):
         p = p * t + coefficient
     tail = p * xp.exp(-a * a / 2)
     return h * xp.where(h < 0, tail, 1 - tail)
 
 
 @functools.cache
-def _tail_polynomial(degree: int) -> list[float]:
+def tail_polynomial(degree: int) -> list[float]:
     """The coefficients of p, highest first. SciPy's `erfcx(u)` is exp(u²)·erfc(u)."""
     from scipy.special import erfcx
 

@@ -6,10 +6,10 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 from array_api_compat import array_namespace
-from sklearn.exceptions import NotFittedError
 
 from refimpl import checks, container, limits
 from refimpl.algorithms import codebook as response
+from refimpl.algorithms.codebook import Shares as Shares
 from refimpl.dispatch import (
     Array,
     computing,
@@ -125,7 +125,7 @@ class CodebookNoise:
 
     def estimate_shares(
         self, received: Any, epsilon: float, *, classes: Any = None, confidence: float = 0.95
-    ) -> response.Shares:
+    ) -> Shares:
         """Estimate, without bias, each codeword's or class's share of the clients' inputs.
 
         Parameters
@@ -203,6 +203,8 @@ class CodebookNoise:
 
     def _fitted(self) -> Codebook:
         if self._codebook is None:
+            from sklearn.exceptions import NotFittedError
+
             raise NotFittedError("there is no codebook yet; call fit on public rows, or load one")
         return self._codebook
 

@@ -135,12 +135,15 @@ def clipped_sum(examples: Tree, max_norm: float | Array) -> Tree:
                 "the first axis of every leaf must be the examples"
             )
     sums = _clipped(leaves, max_norm, axes=1, add=True)
-    if leaves and leaves[first].shape[0] > MOST_IN_FLOAT32:
-        _require_precision(sums, max_norm)
+    if leaves:
+        require_precision(sums, leaves[first].shape[0], max_norm)
     return rebuild(sums)
 
 
-def _require_precision(sums: list[Array], max_norm: float | Array) -> None:
+def require_precision(sums: list[Array], count: int, max_norm: float | Array) -> None:
+    """Refuse sums of `count` clipped examples that float32 would shorten too much."""
+    if count <= MOST_IN_FLOAT32:
+        return
     xp = array_namespace(*sums)
     if all(total.dtype != xp.float32 for total in sums):
         return

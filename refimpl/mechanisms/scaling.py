@@ -15,6 +15,10 @@ most D·n·C·2⁻⁵³. Two factors just below 1 then make room for every error
   moves each by at most 2⁻²⁴·r over as much. So they end at most C apart.
 
 No factor could spare a large float32 sum: at a norm of 2²³·C, its floats may be C apart.
+
+A leaf may be an `Outer`, as the gradients of a linear layer are. The example is then the exact
+product of two vectors, and its squared norm is the product of theirs. Nothing cancels in that, and
+it has no more roundings than a sum over the entries would. So all of the above holds for it too.
 """
 
 import math
@@ -35,6 +39,27 @@ FAN_IN = 128
 """Any order will do among this many. Five levels of them take 2³⁵ terms."""
 MOST_IN_FLOAT32 = 2**16
 """At this many times the bound, a float32 sum falls short by 1 %."""
+
+
+class Outer(NamedTuple):
+    """The leaf `left[:, :, None] * right[:, None, :]` of a sum, never built. Both are float32."""
+
+    left: Array
+    right: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.left.shape, self.right.shape[1]
+
+    @property
+    def dtype(self) -> Any:
+        return self.left.dtype
+
+    def __array_namespace__(self, api_version: str | None = None) -> Any:
+        return array_namespace(self.left)
+
+    def dense(self) -> Array:
+        return self.left[:, :, None] * self.right[:, None, :]
 
 
 class Factors(NamedTuple):
@@ -68,7 +93,7 @@ def clip_examples(
     scaling = find_scaling(leaves, max_norm, axes, add, eager=True)
     if not add:
         return *(array_namespace(x).asarray(scaled(x, scaling)) for x in leaves), scaling.finite
-    sums = [float64_sum(x, scaling) for x in leaves]
+    sums = [(outer_sum if isinstance(x, Outer) else float64_sum)(x, scaling) for x in leaves]
     return *rounded_sums(sums, leaves, max_norm), scaling.finite
 
 
@@ -105,16 +130,10 @@ def find_scaling(
     norms, shift = _shifted_norms(leaves, axes, eager, squares_of)
     widths = [math.prod(x.shape[axes:]) for x in leaves]
     one_of_each = {str(x.dtype): x for x in leaves}
-    rounding = {name: _rounding(x, add) for name, x in one_of_each.items()}
+    rounding = {name: rounding_of(x, add) for name, x in one_of_each.items()}
     narrowest = min((each.working for each in rounding.values()), key=lambda d: xp.finfo(d).bits)
     least = float(xp.finfo(narrowest).smallest_normal)
-    # Twice the worst error of a norm. A shrunk example backs off twice, to pass this test again.
-    margin = 1 + (sum(widths) / 2 + 8) * _EPS
-    subnormal_error = sum(
-        (math.sqrt(width) + 1) * rounding[str(x.dtype)].subnormal
-        for x, width in zip(leaves, widths, strict=True)
-    )
-    target = max_norm / margin / margin - subnormal_error
+    margin, target = margin_and_target(widths, [rounding[str(x.dtype)] for x in leaves], max_norm)
     one, finite = xp.ones_like(norms), xp.isfinite(norms)
 
     # The usual case, in a few steps: every example is finite, and no factor is near underflow.
@@ -154,6 +173,17 @@ def find_scaling(
     )
 
 
+def margin_and_target(
+    widths: Sequence[int], roundings: Sequence["Rounding"], max_norm: float | Array
+) -> tuple[float, float | Array]:
+    """An example stays if its norm times the margin is within the bound, or else is shrunk."""
+    # Twice the worst error of a norm. A shrunk example backs off twice, to pass this test again.
+    margin = 1 + (sum(widths) / 2 + 8) * _EPS
+    pairs = zip(widths, roundings, strict=True)
+    subnormal_error = sum([(math.sqrt(width) + 1) * each.subnormal for width, each in pairs])
+    return margin, max_norm / margin / margin - subnormal_error
+
+
 def scaled(x: Array, scaling: Scaling, ratio: Array | None = None) -> Array:
     """A leaf of the clipped examples, in its own dtype. `ratio` is from `derivative_ratio`."""
     return array_namespace(x).astype(product(x, scaling, ratio), x.dtype, copy=False)
@@ -189,6 +219,27 @@ def float64_sum(x: Array, scaling: Scaling, block: int = _BLOCK) -> Array:
     groups = [of_groups(some, FAN_IN) for some in _spans(whole, step)]
     groups += [of_groups(slice(whole, count), count - whole)] if count > whole else []
     return xp.reshape(tree_sum(xp.concat(groups)), x.shape[1:])
+
+
+def outer_sum(
+    x: Outer, scaling: Scaling, multiply: Callable[[Array, Array], Array] = lambda a, b: a.mT @ b
+) -> Array:
+    """The float64 sum of the clipped examples, as products of matrices."""
+    xp, (coarse, fine) = array_namespace(x.left), scaling.factors[str(x.dtype)]
+    left, right, weights = (xp.astype(each, xp.float64) for each in (*x, fine))
+    if coarse is not None:
+        left, right = (xp.where(scaling.finite[:, None], each, 0.0) for each in (left, right))
+        weights = weights * xp.astype(coarse, xp.float64)
+    left = left * weights[:, None]
+    return in_halves(lambda some: multiply(left[some, :], right[some, :]), 0, x.shape[0])
+
+
+def in_halves(total: Callable[[slice], Array], start: int, stop: int) -> Array:
+    """A sum whose parts `total` may add in any order. A term meets at most 512 + 28 roundings."""
+    if stop - start <= 4 * FAN_IN:
+        return total(slice(start, stop))
+    middle = (start + stop) // 2
+    return in_halves(total, start, middle) + in_halves(total, middle, stop)
 
 
 def tree_sum(terms: Array) -> Array:
@@ -258,7 +309,7 @@ def working_type(x: Array) -> Any:
     return xp.float32 if xp.finfo(x.dtype).bits <= 32 else xp.float64
 
 
-class _Rounding(NamedTuple):
+class Rounding(NamedTuple):
     working: Any
     """The dtype in which a leaf is scaled."""
     relative: float
@@ -267,12 +318,12 @@ class _Rounding(NamedTuple):
     """Covers the error of an entry among the subnormal numbers."""
 
 
-def _rounding(x: Array, add: bool) -> _Rounding:
+def rounding_of(x: Array, add: bool) -> Rounding:
     xp = array_namespace(x)
     working = working_type(x)
     formats = xp.finfo(working), xp.finfo(working if add else x.dtype)
     steps = [float(each.smallest_normal) * float(each.eps) for each in formats]
-    return _Rounding(working, max(float(each.eps) for each in formats), steps[0] + steps[1] / 2)
+    return Rounding(working, max(float(each.eps) for each in formats), steps[0] + steps[1] / 2)
 
 
 def _shifted_norms(
@@ -283,7 +334,12 @@ def _shifted_norms(
     The power is None if it is known to be 1 for all.
     """
     xp = array_namespace(*leaves)
-    parts = [squares_of(x, axes) for x in leaves]
+    parts = [
+        squares_of(x.left, 1) * squares_of(x.right, 1)
+        if isinstance(x, Outer)
+        else squares_of(x, axes)
+        for x in leaves
+    ]
     total = xp.asarray(sum(parts[1:], parts[0]))  # NumPy's sum of 0-d arrays is no array
     wide = [working_type(x) == xp.float64 for x in leaves]
     if not any(wide):
