@@ -11,9 +11,8 @@ import numpy as np
 from refimpl.dispatch import Array
 from refimpl.embedding.models import Preparation, loading
 
-SUFFIXES = frozenset(
-    f".{suffix}" for suffix in ["avif", "bmp", "gif", "jfif", "jpeg", "jpg", "pbm", "pgm", "png", "ppm", "tif", "tiff", "webp"]
-)
+SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+SUFFIXES |= {".pbm", ".pgm", ".ppm"}
 MOST_PIXELS = 80_000_000
 _CHANNELS = ((), (1,), (3,), (4,))
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")  # EPS would run a program
@@ -27,7 +26,7 @@ class Picture(NamedTuple):
     preparation: Preparation
 
     def pixels(self) -> Array:
-        """Channels first, and standardised. The whole image is squeezed in, with nothing cropped."""
+        """Channels first, and standardised. The whole image is squeezed in, not cropped."""
         from PIL import Image, ImageOps
 
         with _opened(self.source, self.name) as image:
