@@ -387,8 +387,8 @@ def _residuals_at(
 def _error_sizes(
     rows: Rounded, w: Array, step: float, first: float, table: Array, *, cells: int
 ) -> Array:
-    xp, (_, e, _) = array_namespace(w), errors(rows, w, step, first, table)
-    sizes = xp.log2(xp.clip(xp.abs(e), min=1e-30)) + cells // 2
+    xp, (_, e, slopes) = array_namespace(w), errors(rows, w, step, first, table)
+    sizes = xp.log2(xp.clip(xp.abs(e / slopes), min=1e-30)) + cells // 2
     cell = xp.astype(xp.clip(sizes, min=0.0, max=cells - 1.0), xp.int32)
     return one_hot(cell, cells, like=w, axis=0) * BYTE
 
