@@ -30,6 +30,7 @@ from .removal import (
 from .training import (
     Estimate,
     PrivateClassifier,
+    PrivateRegressor,
     PrivateScore,
     WithNames,
 )
@@ -49,6 +50,7 @@ __all__ = [
     "PrivacyEncoder",
     "PrivacyLeakWarning",
     "PrivateClassifier",
+    "PrivateRegressor",
     "PrivateScore",
     "RemovableClassifier",
     "Sanitizer",

@@ -70,6 +70,7 @@ def from_contents(
     from refimpl.removal import RemovableClassifier, store
     from refimpl.removal.certified_model import fill_removable
     from refimpl.training.estimator import PrivateClassifier, into_model
+    from refimpl.training.regressor import PrivateRegressor
 
     if contents.kind == "LastKCertifiedRemoval":
         raise ValueError(
@@ -84,4 +85,5 @@ def from_contents(
         return with_codebook(kind(None, backend=backend), saved)
     if contents.kind == store.KIND:
         return fill_removable(RemovableClassifier(backend=backend), contents, path)
-    return into_model(PrivateClassifier(backend=backend), contents)
+    model = PrivateRegressor if contents.kind == "PrivateRegressor" else PrivateClassifier
+    return into_model(model(backend=backend), contents)

@@ -1,0 +1,102 @@
+"""`PrivateRegressor`: the scikit-learn face of a private fit to a numeric target."""
+
+import os
+from typing import Any, Self
+
+from sklearn.base import RegressorMixin
+
+from refimpl import container
+from refimpl.accounting import Budget
+from refimpl.accounting.charges import noting_charges
+from refimpl.inputs.batches import Batch
+from refimpl.linear.head import fill_head
+from refimpl.training.estimator import PrivateModel
+from refimpl.training.fit import Folder
+
+_SAVED_SETTINGS = ("epsilon", "delta", "unit")
+
+
+class PrivateRegressor(RegressorMixin, PrivateModel):
+    """Predicts a number from a table or a vector, under (epsilon, delta)-differential privacy.
+
+    It needs no bounds on `X` or `y`, and no tuning. The model is a linear score, and a rising link
+    from that score to the target's mean. A vector's length counts. With too few rows for its
+    epsilon, the model falls back towards a constant.
+
+    Parameters
+    ----------
+    epsilon, delta, unit, budget, random_state, backend, progress, columns, text, embedder
+        As for `PrivateClassifier`.
+
+    Attributes
+    ----------
+    coef_, intercept_
+        Of the score, which is in the target's units and is near 0 for an average row. Like `link_`,
+        they are NumPy's float64, since a target may be far from zero.
+    link_
+        Scores in its first line, and their predictions in the second. `np.interp` joins them.
+    privacy_report_
+        The guarantee, and every release behind it.
+
+    Examples
+    --------
+    >>> import numpy as np, refimpl
+    >>> X = np.random.default_rng(0).normal(size=(5000, 3))
+    >>> model = refimpl.PrivateRegressor(epsilon=1.0).fit(X, 2000 + 30 * X[:, 0])
+    >>> model.score(X, 2000 + 30 * X[:, 0]) > 0.9
+    True
+    """
+
+    _kind = "PrivateRegressor"
+
+    def __init__(
+        self,
+        epsilon: float = 1.0,
+        delta: float | None = None,
+        *,
+        unit: str | None = None,
+        budget: Budget | None = None,
+        random_state: int | None = None,
+        backend: str | None = None,
+        progress: bool = False,
+        columns: Any = None,
+        text: Any = None,
+        embedder: Any = None,
+    ) -> None:
+        self.epsilon = epsilon
+        self.delta = delta
+        self.unit = unit
+        self.budget = budget
+        self.random_state = random_state
+        self.backend = backend
+        self.progress = progress
+        self.columns = columns
+        self.text = text
+        self.embedder = embedder
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        groups: Any = None,
+        *,
+        checkpoint: Folder = None,
+        scratch: Folder = None,
+        distributed: str | None = None,
+    ) -> Self:
+        """Train on rows `X` with a number in `y` for each, and return the estimator.
+
+        The other arguments are those of `PrivateClassifier.fit`. If this raises on bad input, such
+        as a missing target, no budget is spent and the estimator is as it was.
+        """
+        settings, given = self._check_settings(), Batch(X, y, groups)
+        with noting_charges():
+            self.link_ = self._fit(settings, given, None, checkpoint, scratch, distributed).link
+        return self
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, whole or not at all. It holds no seed and no budget."""
+        container.write(path, self._contents(_SAVED_SETTINGS))
+
+    def _fill(self, contents: container.Contents) -> None:
+        fill_head(self, contents, _SAVED_SETTINGS)
