@@ -45,6 +45,7 @@ def arguments(rows, width, classes, seed):
         "round_rows, whitened": (far, *frame, np.float32(whitener)),
         "rescaled": (q, rng.integers(2**15 + 1, size=rows, dtype=np.int32), rounded.phases),
         "residuals": (products, rounded, scale, 0.7, None),
+        "residuals, with offsets": (products, rounded, scale, 0.7, np.float32(w[:, 0])),
         "residuals, of sigmoids": (products, several, scale, 0.7, np.float32(w[:, 0])),
         "integer_product": (r, q, kept),
         "pair_products": (q if seed & 1 else np.asfortranarray(q),),
@@ -73,10 +74,11 @@ def round_rows(x, centre, feature, whitener):
 def residuals(products, rows, scale, max_norm, offsets):
     """In the units in which `max_norm` is 127² / ‖q‖."""
     z = products.T * scale / length(rows.q.astype(float))
-    if offsets is None:
+    z += 0 if offsets is None else offsets
+    if rows.labels.ndim == 1:
         r = special.softmax(z, axis=1) - np.eye(len(products))[rows.labels]
     else:
-        r = special.expit(z + offsets) - rows.labels
+        r = special.expit(z) - rows.labels
     return (r / np.maximum(length(r), max_norm)).T * np.sqrt(rows.limits)
 
 
@@ -135,7 +137,7 @@ KERNELS = {
     "product": (algebra.product, lambda a, b: np.einsum("ik,kj", a, b), "float32", 2e-5),
     "clip_examples": (scaling.clip_examples, clip_examples, "float32 float32 bool", 2e-5),
 }
-CASES = [*KERNELS, "round_rows, whitened", "residuals, of sigmoids"]
+CASES = [*KERNELS, "round_rows, whitened", "residuals, with offsets", "residuals, of sigmoids"]
 
 
 def kernel_of(case):

@@ -79,15 +79,16 @@ def test_no_release_moves_by_more_than_its_sensitivity(
     library, method, blobs, data, epsilon, person, offset
 ):
     seed = data.draw(st.integers(0, 99))
-    x, y = blobs(ROWS + person, WIDTH, CLASSES, seed, offset=offset)
+    classes = data.draw(st.sampled_from([2, CLASSES]))
+    x, y = blobs(ROWS + person, WIDTH, classes, seed, offset=offset)
     wild = st.floats(allow_nan=False, allow_infinity=False, width=32)
     x[ROWS:] = data.draw(
         arrays(np.float32, (data.draw(st.sampled_from([1, person])), WIDTH), elements=wild)
     )
-    y[ROWS:] = data.draw(st.integers(0, CLASSES - 1))
+    y[ROWS:] = data.draw(st.integers(0, classes - 1))
     model = PrivateClassifier(
         epsilon,
-        classes=range(CLASSES),
+        classes=range(classes),
         method=method,
         random_state=seed,
         steps=2,

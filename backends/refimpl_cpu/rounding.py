@@ -172,10 +172,11 @@ def residuals(
     r, spare = _table(*products.shape), aligned(len(products), LANES, np.float32)
     logits = row_major(products), (scale * _LOG2_E / rows.norms)[None]
     known = _line(rows.limits), _line(rows.phases), max_norm
-    if offsets is None:
-        _of_softmax(*logits, _line(rows.labels), *known, spare, r)
+    offsets = np.zeros(len(products), np.float32) if offsets is None else offsets * _LOG2_E
+    if rows.labels.ndim == 1:
+        _of_softmax(*logits, offsets - offsets.max(), _line(rows.labels), *known, spare, r)
     else:
-        _of_sigmoids(*logits, offsets * _LOG2_E, rows.labels, *known, spare, r)
+        _of_sigmoids(*logits, offsets, rows.labels, *known, spare, r)
     return r
 
 
@@ -193,10 +194,11 @@ def _dithered(values: Array, k: int, phases: Array) -> Array:
     return floor(values + to_floats(phases + k * GOLDEN % PHASES & PHASES - 1) * (1 / PHASES))
 
 
-@loop(*_LOGITS, _ROW, _ROW, _ROW, "float32", *_RESULTS)
+@loop(*_LOGITS, reads("float32", 1), _ROW, _ROW, _ROW, "float32", *_RESULTS)
 def _of_softmax(
     products: Array,
     scales: Array,
+    offsets: Array,
     labels: Array,
     limits: Array,
     phases: Array,
@@ -211,7 +213,7 @@ def _of_softmax(
             top = maximum(top, load(products, k, i))
         all_odds, own, squares = zero, zero, zero
         for k in range(len(products)):
-            odds = exp2(to_floats(load(products, k, i) - top) * scale)
+            odds = exp2(to_floats(load(products, k, i) - top) * scale + offsets[k])
             all_odds += odds
             odds = where(label == k, zero, odds)
             own += odds

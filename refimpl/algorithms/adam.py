@@ -36,7 +36,7 @@ def descend(rows: Rows, accountant: Accountant, plan: Plan) -> Descent:
         g = accountant.release("gradient", exact, MAX_NORM, share)
         settings = rate / (1 - BETA1**step), 1 - BETA2**step, floor
         w, mean, square = adam_step(w, mean, square, g, *settings)
-    return Descent(w, plan.sums)
+    return Descent(w, plan.sums, offsets=plan.offsets)
 
 
 @compiled

@@ -48,7 +48,7 @@ def descend(rows: Rows, accountant: Accountant, plan: Plan) -> Descent:
         exact = sums.gradient(w, MAX_NORM, plan.offsets)
         g = accountant.release("gradient", exact, MAX_NORM, share)
         w = preconditioned_step(w, g, spectrum.vectors, rates)
-    return Descent(w, sums)
+    return Descent(w, sums, offsets=plan.offsets)
 
 
 @compiled

@@ -13,22 +13,22 @@ vector of zeros and ones. A fit is this list of releases:
 | recount        | 1                                | 1           | 0.05        | S, if few people |
 | mean           | v, clipped to a radius           | the radius  | up to 0.1   | 1 to 3 times     |
 | spread         | min(‖v‖, radius)                 | the radius  | 0.001       | after each mean  |
-| class counts   | y/‖y‖                            | 1           | 0.03        | W or L           |
+| class counts   | y/‖y‖                            | 1           | 0.03        | W, L or B        |
 | labels a row   | min(‖y‖, cap)                    | the cap     | 0.005       | L                |
 | accuracy       | 1 if the start is right          | 1           | up to 0.05  | S, weak signal   |
 | Gram matrix    | x xᵀ                             | 1           | 0.04        | strong signal    |
 | gradient       | (softmax(f w x) − y) xᵀ, clipped | the clip, C | the rest    | at each step     |
-| overconfidence | max softmax(f w v) − correct     | √5          | 0.005       | unless L         |
+| calibration    | see `calibration.py`             |             | up to 0.12  | unless L         |
 
-S is a start from public examples, W is class weights, and L is several labels a row. The listed
-shares add up to less than 1/2. The steps divide `accountant.remaining`, less the shares that are
-still to come, so the sum is 1.
+S is a start from public examples, W is class weights, L is several labels a row, and B is two
+classes. The listed shares add up to less than 2/3. The steps divide `accountant.remaining`, less
+the shares that are still to come, so the sum is 1.
 
-Here w holds the weights, and f is a factor on the logits. `correct` is 1 or 0, so the last term is
-within ±1, and it is taken at five f. With L, a sigmoid for each label takes the softmax's place.
-With groups a person adds their rows' mean, times a weight of 5/6 to 1. With groups or L, a row's
-gradient is clipped to 1/2 and then scaled by 2C. A group adds the sum of those, times a factor of
-up to 2 that keeps it within C.
+Here w holds the weights, and f is a factor on the logits. With L or B the logits have offsets, from
+the class counts. With L, a sigmoid for each label takes the softmax's place. With groups a person
+adds their rows' mean, times a weight of 5/6 to 1. With groups or L, a row's gradient is clipped to
+1/2 and then scaled by 2C. A group adds the sum of those, times a factor of up to 2 that keeps it
+within C.
 
 What this file imports, and relies on:
 
@@ -36,8 +36,8 @@ What this file imports, and relies on:
   here. A term depends on its own row alone. It is rounded to a grid of integers, and dropped if its
   norm then passes the bound. The integers are added exactly. So one person moves the sum by at
   most its sensitivity in the L2 norm, however the rounding falls. From the mean on, the table's
-  sums are the methods `offsets`, `distances`, `labels`, `label_norms`, `correct`, `gram`,
-  `gradient` and `overconfidence`. `RowSums(rows, centre, feature, whitener)` sets their v.
+  sums are the methods `offsets`, `distances`, `labels`, `label_norms`, `correct`, `gram` and
+  `gradient`. `RowSums(rows, centre, feature, whitener)` sets their v.
 - `accountant.release(name, sum, sensitivity, share)` alone gives a sum's value. It adds Gaussian
   noise of scale sensitivity/(μ√share), which is `accountant.scale`, and rounds to the integers.
   A symmetric matrix gets symmetric noise, at 1/√2 of that off the diagonal. The release costs
@@ -60,7 +60,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from array_api_compat import array_namespace
 
-from refimpl.algorithms.rows import Rows, RowSums, refuse_huge_noise
+from refimpl.algorithms import calibration
+from refimpl.algorithms.rows import ROW_NORM, Rows, RowSums, refuse_huge_noise
 from refimpl.dispatch import Array, compiled, constant, to_host
 from refimpl.linear.algebra import eigh, product
 from refimpl.mechanisms.releases import Accountant
@@ -75,7 +76,6 @@ LABELS_SHARE      = 0.005
 TRUST_SHARE       = 0.01
 CLOSE_SHARE       = 0.05        # of the recount, and of the accuracy after it
 GRAM_SHARE        = 0.04
-TEMPERATURE_SHARE = 0.005
 
 CENTRING_ROUNDS   = 3
 MIN_SPREAD        = 1e-3   # the coefficients are divided by the spread, and must fit in float16
@@ -83,6 +83,7 @@ INTERCEPT         = 0.12   # the constant feature, relative to a typical centred
 SPARSE_CENTRE     = 64     # the entries of the centre that sparse rows take, the largest
 MOST_LABELS       = 16     # of a row, when their mean number is taken
 LEARNABLE         = 0.6    # the signal below which a class is reported as too small
+OFFSET_GAIN       = 1.3    # once the logits spread out, the rarer class needs a lower offset
 GROUP_GAIN        = 3.0    # a person's signal over a row's. It is about √rows, which is private
 
 MAX_NORM          = 0.05   # C: so small that any row near the boundary uses all that it pays for
@@ -98,8 +99,6 @@ DOUBT             = 4      # the standard deviations of evidence that it takes t
 TRUSTED           = 0.4    # of the way from chance to 1: the accuracy that earns a start full trust
 FULL_STEPS        = 1.2    # the signal from which a trusted start no longer shortens the steps
 OUTSIDE           = 0.3    # a trusted start cuts this from a gradient outside its span
-LEAST_SPREAD      = 0.25   # of the logits, at the first temperature that is tried
-TEMPERATURES      = 5      # each doubles the logits
 # fmt: on
 
 TRUST = "accuracy of the public examples"
@@ -115,6 +114,8 @@ class Options(NamedTuple):
     """The steps pass through it, as through a progress bar."""
     public_mean: Array | None = None
     """Of the examples behind the start. None to go on from a checkpoint whose fit ignored it."""
+    as_many: bool = False
+    """Fit two classes as any other number, to go on from a checkpoint whose fit did."""
 
 
 class Plan(NamedTuple):
@@ -130,7 +131,7 @@ class Plan(NamedTuple):
     sums: RowSums
     """Over the centred rows."""
     offsets: Array | None
-    """With several labels a row, what is added to each one's logit."""
+    """What to add to each logit, since descent would spend its steps on the classes' odds."""
 
 
 class Descent(NamedTuple):
@@ -138,6 +139,8 @@ class Descent(NamedTuple):
     """(classes, width), for the rows as `sums` sees them."""
     sums: RowSums
     used_start: bool = False
+    offsets: Array | None = None
+    """The plan's, if the method added them."""
 
 
 class Head(NamedTuple):
@@ -159,12 +162,24 @@ def fit(rows: Rows, accountant: Accountant, options: Options, method: Method | N
     people, count_share = release_count(rows, accountant, options)
     recounted = count_share == CLOSE_SHARE
     sums, spread = release_centre(rows, accountant, people, options.public_mean, recounted)
-    shift, too_small = release_shifts(rows, sums, accountant, people, options.class_weight)
+    is_binary = rows.classes == 2 and not (rows.multilabel or options.as_many)
+    shift, too_small = np.zeros(rows.classes), np.zeros(rows.classes, bool)
+    offsets, last_share = None, calibration.TEMPERATURE_SHARE
+    if is_binary or rows.multilabel or options.class_weight is not None:
+        noise = accountant.scale(1.0, CLASS_COUNT_SHARE)
+        counts = accountant.release("class counts", sums.labels(), 1.0, CLASS_COUNT_SHARE)
+        counts = np.maximum(counts, max(noise, 0.5))
+    if options.class_weight is not None:
+        shift, too_small = weight_shifts(rows, accountant, counts, options.class_weight)
+    if rows.multilabel:
+        shift = release_label_odds(sums, accountant, people, counts)
+        offsets, last_share = constant(shift, rows.like), 0.0
+    if is_binary:
+        offsets = constant(balancing(counts + 2 * noise, rows.grouped), rows.like)
+        last_share = calibration.platt_share(accountant.mu, counts.min())
 
-    share = accountant.remaining - (0.0 if rows.multilabel else TEMPERATURE_SHARE)
-    offsets = constant(shift, rows.like) if rows.multilabel else None
     sums = RowSums(rows, sums.centre, INTERCEPT * spread)
-    plan = Plan(options, people, count_share, share, sums, offsets)
+    plan = Plan(options, people, count_share, accountant.remaining - last_share, sums, offsets)
     descent = (method or descend)(rows, accountant, plan)
 
     # Back to rows of norm 1: the logits are w v / spread, since ‖v‖ is about the spread.
@@ -172,7 +187,14 @@ def fit(rows: Rows, accountant: Accountant, options: Options, method: Method | N
     w = w if whitener is None else product(w, whitener.T)
     coef = w[:, :-1] / spread
     intercept = w[:, -1] * INTERCEPT - np.sum(coef * sums.centre, axis=1)
-    factor = 1.0 if rows.multilabel else release_temperature(descent, accountant, coef, spread)
+    factor, known = 1.0, (descent.sums, descent.w, accountant)
+    if is_binary:
+        middle = (w[1, -1] - w[0, -1]) * INTERCEPT
+        offset = 0.0 if descent.offsets is None else float(np.diff(to_host(descent.offsets))[0])
+        factor, lead = calibration.release_platt(*known, spread, middle, offset)
+        shift = shift + np.array([-lead, lead]) / 2
+    elif not rows.multilabel:
+        factor = calibration.release_temperature(*known, coef, spread)
     return Head(coef * factor, intercept * factor + shift, too_small, descent.used_start)
 
 
@@ -225,7 +247,7 @@ def descend(rows: Rows, accountant: Accountant, plan: Plan) -> Descent:
         if rows.grouped or rows.sparse:
             step_size, last = halved_if_reversed(step_size, g, last), g
         w, velocity = momentum_step(w, velocity, g, step_size)
-    return Descent(w, sums, used_start=trust > 0)
+    return Descent(w, sums, trust > 0, plan.offsets)
 
 
 def signal_of(count: float, classes: int, width: int, mu: float) -> float:
@@ -304,23 +326,11 @@ def release_centre(
 # The classes' sizes. Weighting the rows would throw signal away, so weights shift the logits.
 
 
-def release_shifts(
-    rows: Rows,
-    sums: RowSums,
-    accountant: Accountant,
-    count: float,
-    class_weight: Array | str | None,
+def weight_shifts(
+    rows: Rows, accountant: Accountant, counts: Array, class_weight: Array | str
 ) -> tuple[Array, Array]:
     """What to add to each class's logit, and which classes are too small to learn."""
-    unknown = np.zeros(rows.classes, bool)
-    if class_weight is None and not rows.multilabel:
-        return np.zeros(rows.classes), unknown
-    counts = accountant.release("class counts", sums.labels(), 1.0, CLASS_COUNT_SHARE)
     noise = accountant.scale(1.0, CLASS_COUNT_SHARE)
-    counts = np.maximum(counts, max(noise, 0.5))
-    if rows.multilabel:
-        return release_label_odds(sums, accountant, count, counts), unknown
-
     least = max(2.5 * noise, 0.5)
     seen, signals = counts > least, signal_of(counts, 1, rows.width, accountant.mu)
     too_small = ~seen | (signals * GROUP_GAIN**rows.grouped < LEARNABLE)
@@ -334,8 +344,19 @@ def release_shifts(
     return power * np.log(counts.mean() / counts), too_small
 
 
+def balancing(counts: Array, grouped: bool) -> Array:
+    """For two classes, the logits at which their clipped gradients cancel.
+
+    Each row of the rarer class pulls with the whole clipping norm. So the other's rows must have
+    residuals that are shorter than that by the ratio of the counts.
+    """
+    ratios, norm = counts / counts.max(), ROW_NORM if grouped else MAX_NORM
+    logits = np.log(ratios) + (1 - ratios) * math.log(math.sqrt(2) * norm)
+    return OFFSET_GAIN * np.maximum(logits, -15)
+
+
 def release_label_odds(sums: RowSums, accountant: Accountant, count: float, counts: Array) -> Array:
-    """With several labels a row, the log odds of each. Descent would spend its steps on these."""
+    """With several labels a row, the log odds of each."""
     most = math.sqrt(min(len(counts), MOST_LABELS))
     norms = accountant.release("labels a row", sums.label_norms(most), most, LABELS_SHARE)
     # The mean ‖y‖ undoes the scaling in the counts, which add up to Σ‖y‖ too.
@@ -460,18 +481,3 @@ def whitening(spectrum: Spectrum, classes: int, rate: float) -> tuple[Array, flo
     roots = constant(np.sqrt(gains), vectors)
     matrix = to_host(product(vectors * roots, vectors.mT)).astype(np.float64)
     return matrix, min(rate, UNSTABLE * unit / float(np.max(gains * values)))
-
-
-# The temperature. Clipping distorts the scale of the logits, and so the probabilities.
-
-
-def release_temperature(
-    descent: Descent, accountant: Accountant, coef: Array, spread: float
-) -> float:
-    """The factor on the logits at which the mean confidence equals the accuracy."""
-    logit_spread = spread * math.sqrt(np.mean((coef - np.mean(coef, axis=0)) ** 2))
-    factors = LEAST_SPREAD * 2.0 ** np.arange(TEMPERATURES) / max(logit_spread, 1e-12)
-    exact = descent.sums.overconfidence(descent.w, float(factors[0]) / spread, TEMPERATURES)
-    gaps = accountant.release("overconfidence", exact, math.sqrt(TEMPERATURES), TEMPERATURE_SHARE)
-    # The true gaps rise with the factor, so sorting only takes noise out.
-    return float(np.exp(np.interp(0.0, np.sort(gaps), np.log(factors))))

@@ -227,9 +227,10 @@ def residuals(
     """
     xp, z = array_namespace(products), logits(products, rows, scale)
     limits = xp.astype(rows.limits, z.dtype)
-    if offsets is None:
-        return as_bytes(_of_softmax(z, rows, limits, max_norm))
-    return as_bytes(_of_sigmoids(z + offsets[:, None], rows, limits, max_norm))
+    z = z if offsets is None else z + offsets[:, None]
+    return as_bytes(
+        (_of_softmax if rows.labels.ndim == 1 else _of_sigmoids)(z, rows, limits, max_norm)
+    )
 
 
 def clipped_residuals(

@@ -236,6 +236,12 @@ class RowSums:
         gaps = tally(partial(_overconfidence, count=count), (count,), math.sqrt(count))
         return self._total(gaps, *round_weights(w, factor / self._stretch))
 
+    def classes_by_lead(self, w: Array, edges: Array) -> ExactSum:
+        """For two classes, 1 in cell 2j + y, where (w₁ − w₀) v is above j of `edges`; 1."""
+        weights = round_weights(w[1:, :] - w[:1, :], 1 / self._stretch)
+        counts = tally(_classes_by_lead, (2 * len(edges) + 2,))
+        return self._total(counts, *weights, constant(edges, self._rows.like))
+
     def gram(self) -> ExactSum:
         """x xᵀ; 1."""
         return self._total(gram_matrix(weighted_rows, self._rows.width))
@@ -243,11 +249,11 @@ class RowSums:
     def gradient(
         self, w: Array, max_norm: float, offsets: Array | None, factor: float = 1.0
     ) -> ExactSum:
-        """(softmax(`factor` · w x) − y) xᵀ, clipped to `max_norm`; `max_norm`.
+        """(softmax(`factor` · w x + `offsets`) − y) xᵀ, clipped to `max_norm`; `max_norm`.
 
-        With several labels a row, sigmoid(`factor` · w x + `offsets`) takes the softmax's place.
-        Then, and with groups, a row's term is clipped to `ROW_NORM` and scaled by `max_norm` over
-        that. A person adds their rows' sum, times up to 2, within the bound: see `person_sum`.
+        With several labels a row, a sigmoid for each takes the softmax's place. Then, and with
+        groups, a row's term is clipped to `ROW_NORM` and scaled by `max_norm` over that.
+        A person adds their rows' sum, times up to 2, within the bound: see `person_sum`.
         """
         rows = self._rows
         row_norm = ROW_NORM if rows.grouped or rows.multilabel else max_norm
@@ -375,6 +381,16 @@ def _overconfidence(rows: Rounded, w: Array, scale: Array, *, count: int) -> Arr
         sums.append(xp.sum(odds, axis=0))
     gaps = 1 / xp.stack(sums) - right
     return as_bytes(dithered(gaps * BYTE, rows.phases))
+
+
+@compiled
+def _classes_by_lead(rows: Rounded, w: Array, scale: Array, edges: Array) -> Array:
+    xp, leads = (
+        array_namespace(w),
+        logits(integer_product(w, rows.q.mT), rows, scale) * rows.lengths,
+    )
+    spans = xp.sum(xp.astype(leads > edges[:, None], xp.int32), axis=0, dtype=xp.int32)
+    return one_hot(2 * spans + rows.labels, 2 * edges.shape[0] + 2, like=w, axis=0) * BYTE
 
 
 def _residuals_at(

@@ -319,6 +319,7 @@ def _options(
         keys = names if names is not None and labels.has_names(weights) else survey.classes
         weights = labels.public_weights(weights, keys)[np.argsort(order)]
     options = Options(None if settings.steps is None else int(settings.steps), start, weights)
+    options = options._replace(as_many=is_old)
     if public is not None and start is not None and not is_old:
         options = options._replace(public_mean=public.x.mean(axis=0))
     if settings.progress and workers.is_leader:

@@ -186,3 +186,19 @@ def test_blocks_of_rows_and_of_classes_do_not_change_the_model(method, blobs, mo
     monkeypatch.setattr("refimpl_common.chunks.CACHE_ENTRIES", 200)
     monkeypatch.setattr("refimpl.algorithms.rows.PART_ENTRIES", 2 * 81)
     np.testing.assert_allclose(model.fit(x.astype(float), y).coef_, whole, rtol=0.01, atol=0.01)
+
+
+@pytest.mark.parametrize("method", ["auto", "adam", "newton"])
+@pytest.mark.parametrize(("rarity", "strength"), [(4.5, 1.5), (-3, 2), (2, 0.5)])
+def test_two_classes_get_calibrated_probabilities(method, rarity, strength):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(20_000, 40))
+    truth = 1 / (1 + np.exp(rarity - strength * x[:, 0]))
+    y = rng.random(20_000) < truth
+    model = PrivateClassifier(4, classes=[False, True], method=method, random_state=0).fit(x, y)
+    p = model.predict_proba(x)[:, 1]
+    if rarity < 0:
+        p, truth = 1 - p, 1 - truth
+    riskiest = np.argsort(p)[-600:]
+    assert p[riskiest].mean() == pytest.approx(truth[riskiest].mean(), rel=0.15)
+    assert p.mean() == pytest.approx(truth.mean(), rel=0.1)
