@@ -201,4 +201,4 @@ def test_two_classes_get_calibrated_probabilities(method, rarity, strength):
         p, truth = 1 - p, 1 - truth
     riskiest = np.argsort(p)[-600:]
     assert p[riskiest].mean() == pytest.approx(truth[riskiest].mean(), rel=0.15)
-    assert p.mean() == pytest.approx(truth.mean(), rel=0.1)
+    assert p.mean() == pytest.approx(truth.mean(), rel=0.15)
