@@ -1,0 +1,244 @@
+"""A private `Encoding` of a table: each column's knots, common categories and weight.
+
+It is refimpl's own, so this file is its definition. It is μ-GDP for adding or removing one person,
+within the accountant's μ. The table's `Schema`, the declarations and the classes are public. Every
+choice depends on those and on earlier releases alone. With c histograms in a release:
+
+| release            | a row adds 1, in each histogram, to    | sensitivity | made                    |
+|--------------------|----------------------------------------|-------------|-------------------------|
+| kinds of row       | like a vector, or not, or not numbers  | 1           | once or twice, if asked |
+| count              | the one bin                            | 1           | otherwise               |
+| columns: sizes     | see `quantiles.py`                     | √c          | for undeclared columns  |
+| columns: quantiles | see `quantiles.py`                     | √c          | for those with numbers  |
+| categories         | its category's hash, modulo 2¹⁴        | √c          | for those with any      |
+| relevance          | its class, and its part of the column  | √c          | unless people are few   |
+
+A person adds their rows' mean, in integers: see `cell_counts`. The shares follow from the signal
+s = nμ/√columns, and add up to less than 1/2. No category's name is released, and a hash stands out
+only if many people have it. The others share features, where the fit can still learn from them.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from refimpl.algorithms.quantiles import (
+    SURE,
+    Distribution,
+    cost,
+    release_distributions,
+    release_histograms,
+)
+from refimpl.algorithms.rows import Rows
+from refimpl.dispatch import Array
+from refimpl.inputs.encoding import HASHES, Column, Encoding, even_shares
+from refimpl.inputs.tables import Name, Schema, Table, of_numbers
+from refimpl.mechanisms.releases import Accountant
+
+# fmt: off
+COUNT_SHARE  = 0.002
+VOTE_SHARE   = 0.03   # of a second vote, if the first was close
+ROUND_SHARE  = 12     # over the signal, for a histogram of each column
+MOST_SHARES  = 0.17, 0.42  # of one such round, and of them all
+RAMPS        = 5, 16  # a column has √signal over the first, and at most the second
+SHARED       = 16, 256  # features, for a column's other categories
+WEIGHED      = 100    # the signal from which relevance pays for itself
+FLOOR        = 0.3    # of the mean relevance, for all: a column may matter only beside others
+TEXT         = 1.0    # a vector's relevance, as that of a column which gives the class away
+GROUPS       = 4, 64  # for relevance: a column's parts by number, and by category at most
+TINY         = 30     # times smaller than a row's largest entry
+# fmt: on
+
+
+def release_encoding(
+    rows: Rows,
+    accountant: Accountant,
+    schema: Schema,
+    declared: dict[Name, Column],
+    may_be_vectors: bool = False,
+) -> Encoding | None:
+    """`rows` hold `Table`s or matrices, and `declared` comes from `declarations`.
+
+    With `may_be_vectors`, it is None if the rows look like vectors, whose direction is what counts.
+    """
+    if may_be_vectors:
+        people, is_table = release_votes(rows, accountant)
+        if not is_table:
+            return None
+    else:
+        people = float(accountant.release("count", rows.count(), 1.0, COUNT_SHARE))
+    people, plain = max(people, accountant.scale(1.0, COUNT_SHARE)), schema.plain
+    signal = people * accountant.mu / math.sqrt(len(plain) or 1)
+    share = min(ROUND_SHARE / signal, MOST_SHARES[0])
+    noise = accountant.scale(math.sqrt(len(plain) or 1), share)
+    ramps = int(np.clip(math.sqrt(signal / math.sqrt(max(rows.classes - 1, 1))) / RAMPS[0], 1, RAMPS[1]))
+    columns = {name: column.over_bounds(ramps) for name, column in declared.items()}
+    unknown = [j for j, name in enumerate(plain) if name not in declared]
+    is_mixed = 0 < len(plain) < len(schema.names)
+    weighs = is_mixed or (len(unknown) > 0 and len(plain) > 1 and signal > WEIGHED)
+
+    # A numeric target is one more column, since relevance needs classes.
+    places = unknown + [-1] * (weighs and rows.classes == 1)
+    found: dict[int, Distribution] = {}
+    if places:
+
+        def read(x: Any, y: Array, i: int) -> tuple[Array, Array | int]:
+            return (y, 0) if places[i] < 0 else _table(x).column(places[i])
+
+        rounds = min(8, MOST_SHARES[1] / share - weighs)
+        total = rounds * cost(accountant, min(len(places), len(plain)), noise)
+        before = accountant.remaining
+        each = release_distributions(
+            rows, accountant, "columns", read, len(places), people, total, rounds
+        )
+        found = dict(zip(places, each, strict=True))
+        left = total - (before - accountant.remaining)
+        columns |= {plain[j]: of_numbers_column(plain[j], found[j], ramps) for j in unknown}
+        columns |= release_categories(rows, accountant, plain, columns, found, left)
+
+    ordered = [columns[name] for name in schema.names]
+    shares = dict(zip(schema.names, even_shares(ordered), strict=True))
+    if weighs:
+        own = [columns[name] for name in plain]
+        relevance = release_relevance(rows, accountant, own, found.get(-1), people, noise)
+        shares = dict.fromkeys(schema.names, TEXT) | dict(zip(plain, relevance, strict=True))
+    return Encoding.weighted(ordered, shares.values())
+
+
+def _table(x: Any) -> Table:
+    return x if isinstance(x, Table) else of_numbers(x)
+
+
+def release_votes(rows: Rows, accountant: Accountant) -> tuple[float, bool]:
+    """The noisy number of people, and whether their rows are surely a table's."""
+
+    def vote(share: float) -> Array:
+        exact = rows.histogram(lambda x, _: kinds_of_row(_table(x).numbers), 3)
+        return accountant.release("kinds of row", exact, 1.0, share)
+
+    like, unlike, others = vote(share := COUNT_SHARE)
+    if abs(like - unlike - others) < 1.5 * SURE * accountant.scale(1.0, share):
+        like, unlike, others = vote(share := VOTE_SHARE)
+    doubt = SURE * accountant.scale(1.0, share)
+    return float(like + unlike + others), bool(others > doubt or unlike - like > doubt)
+
+
+def kinds_of_row(x: Array) -> Array:
+    """0 for a row that is like a vector, 1 for one that is not, and 2 if a cell is no number.
+
+    A vector's entries have both signs or some zeros, and are of like sizes.
+    """
+    sizes, width = np.abs(x), x.shape[1]
+    peaks = sizes.max(axis=1, keepdims=True)
+    zeros = np.count_nonzero(sizes == 0, axis=1)
+
+    def under(ratio: float) -> Array:
+        return np.count_nonzero(sizes < peaks / ratio, axis=1) - zeros
+
+    unlike = (x.min(axis=1) > 0) | (2 * under(TINY) >= np.maximum(width - zeros, 1)) | (width == 1)
+    if width < 2 * TINY:  # among more entries, one is tiny by chance
+        unlike |= under(TINY * width) > 0
+    return np.where(np.isnan(peaks[:, 0]), 2, unlike)
+
+
+def of_numbers_column(name: Name, found: Distribution, ramps: int) -> Column:
+    """With knots at even quantiles. A spike counts as one ramp's worth, or it would take them all."""
+    column, masses = Column(name, empty=found.empty > 2 * found.noise), found.masses
+    if not masses.any():
+        return column
+    least, greatest = found.quantiles([0.02, 0.98])
+    is_spike = found.highs - found.lows <= (greatest - least) / 1000
+    cap = max(masses.sum() - np.max(masses * is_spike), found.noise) / ramps
+    found = found._replace(masses=np.where(is_spike, np.minimum(masses, cap), masses))
+    tail = float(np.clip(found.noise / found.masses.sum(), 0.005, 0.1))
+    knots = np.unique(found.quantiles(np.linspace(tail, 1 - tail, ramps + 1)))
+    if len(knots) == 1:  # it may be a flag whose other value is rare
+        knots = np.unique([0.0, knots[0] or 1.0])
+    return replace(column, knots=tuple(knots.tolist()))
+
+
+def release_categories(
+    rows: Rows,
+    accountant: Accountant,
+    plain: list[Name],
+    columns: dict[Name, Column],
+    found: dict[int, Distribution],
+    share: float,
+) -> dict[Name, Column]:
+    """The columns that have categories, with features for them. It spends at most `share`."""
+    sizes = {j: HASHES + 1 for j, own in found.items() if own.categories > 3 * own.noise}
+    if not sizes:
+        return {}
+
+    def bins(x: Any, y: Array, j: int) -> Array:
+        _, hashes = _table(x).column(j)
+        return np.where(hashes == 0, HASHES, hashes % HASHES).astype(np.int64)
+
+    noise, counts = found[min(sizes)].noise, dict.fromkeys(sizes, np.zeros(HASHES + 1))
+    if cost(accountant, len(sizes), noise) <= share:
+        counts = release_histograms(rows, accountant, "categories", bins, sizes, noise)
+    changed = {}
+    for j, own in counts.items():
+        common = np.flatnonzero(own[:-1] > (SURE + 0.5) * noise)
+        others = found[j].categories - own[common].sum()
+        is_whole = others < noise * math.sqrt(len(common) + 1)
+        shared = 1 if is_whole else int(np.clip(4 * others / noise, *SHARED))
+        changed[plain[j]] = replace(columns[plain[j]], hashes=tuple(common.tolist()), shared=shared)
+    return changed
+
+
+def release_relevance(
+    rows: Rows,
+    accountant: Accountant,
+    columns: list[Column],
+    target: Distribution | None,
+    people: float,
+    noise: float,
+) -> Array:
+    """For each plain column, about the size of the weights that it will need.
+
+    The noise in a logit is least if the columns divide a row's squared norm in this proportion.
+    """
+    cuts = None if target is None else target.quantiles([1 / 3, 2 / 3])
+    classes = 3 if target else min(rows.classes, 256)
+    edges = [_inner_edges(column.knots) for column in columns]
+    sizes = {
+        j: classes * (len(edges[j]) + 1 + min(column.indicators, GROUPS[1]))
+        for j, column in enumerate(columns)
+    }
+
+    def bins(x: Any, y: Array, j: int) -> Array:
+        numbers, hashes = _table(x).column(j)
+        parts = np.searchsorted(edges[j], numbers, "right")
+        if columns[j].indicators:
+            marked = columns[j].indicator(numbers, hashes)
+            parts = np.where(marked < 0, parts, len(edges[j]) + 1 + marked % GROUPS[1])
+        if cuts is not None:
+            y = np.searchsorted(cuts, y) + np.searchsorted(cuts, y, "right") >> 1
+        return parts * classes + (y.argmax(axis=1) if y.ndim == 2 else y) % classes
+
+    counts = release_histograms(rows, accountant, "relevance", bins, sizes, noise)
+    tables = [own.reshape(-1, classes) for own in counts.values()]
+    members = np.average([t.sum(axis=0) for t in tables], 0, [1 / len(t) for t in tables])
+    rates = np.maximum(members, noise) / np.maximum(members, noise).sum()
+    most = people**2 * max(np.sum((np.diag(rates) - np.outer(rates, rates)) ** 2), 1e-6)
+
+    def dependence(table: Array) -> float:
+        """A lower bound on how far it is from independence, over the most that it could be."""
+        parts = np.maximum(table.sum(axis=1), 0)
+        apart = table - np.outer(table.sum(axis=1), rates)
+        apart -= np.outer(parts / max(parts.sum(), 1), apart.sum(axis=0))
+        variance = noise**2 + people / table.size
+        chance = variance * (table.size + 2 * math.sqrt(2 * table.size))
+        return float(max(np.sum(apart**2) - chance, 0) / most)
+
+    sizes_needed = np.sqrt(np.minimum([dependence(table) for table in tables], 1))
+    return sizes_needed + FLOOR * sizes_needed.mean() + 0.01 / len(columns)
+
+
+def _inner_edges(knots: tuple[float, ...]) -> Array:
+    if not knots:
+        return np.zeros(0)
+    return np.interp(np.arange(1, GROUPS[0]) / GROUPS[0], np.linspace(0, 1, len(knots)), knots)
