@@ -118,6 +118,12 @@ class Blocks:
         size = self.padded(len(present))
         return described(*(self._upload(_filled(a, size)) for a in (q, lengths, labels, present)))
 
+    def numbered(self, y: Array) -> Array:
+        """Each label's row in the weights."""
+        if self.survey.multilabel or self.survey.numeric:
+            return y
+        return self._order[class_indices(y, self.survey.classes)]
+
     def padded(self, count: int) -> int:
         """The rows of the blocks that hold `count`."""
         return max(count, 1) + -max(count, 1) % (LANES if self.any_shape else self.size)
@@ -209,7 +215,7 @@ class Blocks:
             )
 
         batches = self._held or (self._numbered(batch) for _, batch in self.source.batches())
-        if self.source.in_memory:
+        if self.source.may_be_held:
             batches = self._held = list(batches)
         for batch in batches:
             count = batch.x.shape[0]
@@ -232,14 +238,12 @@ class Blocks:
             yield block()
 
     def _numbered(self, batch: Batch) -> Batch:
-        """With each label's row in the weights. NumPy reads floats where they lie, if it can."""
+        """With its labels numbered. NumPy reads floats where they lie, if it can."""
         x, y, groups = batch
         xp = array_namespace(x)
         if self.any_shape and x.dtype in (xp.float32, xp.float64):
             x = to_host(x)
-        if not (self.survey.multilabel or self.survey.numeric):
-            y = self._order[class_indices(y, self.survey.classes)]
-        return Batch(x, y, groups)
+        return Batch(x, self.numbered(y), groups)
 
     def _empty(self) -> Batch:
         x: Array = np.zeros((0, self.survey.width), self._host_dtype())

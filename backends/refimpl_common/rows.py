@@ -14,6 +14,7 @@ from array_api_compat import array_namespace, device, is_array_api_obj
 from refimpl.algorithms.rounding import Frame
 from refimpl.algorithms.rows import Cells, Total, totals
 from refimpl.dispatch import Array, Backend, ProcessGroup, backend_of
+from refimpl.inputs.batches import Batch
 from refimpl.mechanisms.exact_sum import BOUND, PERSON, ExactSum, Rounded, Sum, person_sum
 from refimpl_common.blocks import Blocks
 from refimpl_common.people import People, Span, block_sum, require_room_for_people
@@ -32,7 +33,7 @@ class BlockRows:
         """Whether the workers can add their sums up where they lie."""
         self.classes, self.width = len(self._survey.classes), self._survey.width + 1
         self.grouped, self.multilabel = self._survey.grouped, self._survey.multilabel
-        self.sparse = self._survey.sparse
+        self.sparse, self.tabular = self._survey.sparse, self._survey.tabular
         self._people = People(devices, self._survey, workers) if self.grouped else None
         self._frame: Frame | None = None
 
@@ -65,9 +66,12 @@ class BlockRows:
 
         return ExactSum(take, (), bound, np.zeros(0))
 
-    def histogram(self, cells: Cells, size: int) -> ExactSum:
+    def histogram(self, cells: Cells, size: int, most: int = 1) -> ExactSum:
+        def of(batch: Batch) -> Array:
+            return cells(batch.x, self._devices[0].numbered(batch.y))
+
         sources = [blocks.source for blocks in self._devices if blocks.count]
-        return histogram(sources, self._survey, lambda batch: cells(batch.x, batch.y), (size,))
+        return histogram(sources, self._survey, of, (size,), most)
 
     def rounded(self, frame: Frame) -> Total:
         return partial(self._total, frame)

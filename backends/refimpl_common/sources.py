@@ -19,9 +19,11 @@ from refimpl.inputs import ids
 from refimpl.inputs.batches import Batch, CheckedBatches
 from refimpl.inputs.labels import column, labels, targets
 from refimpl.inputs.sparse import CompressedRows, is_sparse
+from refimpl.inputs.tables import Table
 from refimpl_common import chunks, memory
 
 _SMALL_COPY = 2**22  # bytes, which are not worth a file
+_CONVERTED_ROWS = 2**13
 _ZEROS = 2**20  # bytes that are written at a time
 
 
@@ -39,9 +41,26 @@ class Source:
         """If so, nobody overwrites a batch once the first pass is over."""
         self._has_passed = False
         self._fingerprint: str | None = None
+        self._convert: Callable[[Any], Array] | None = None
+        self.may_be_held = self.in_memory
+        """Whether there is room for all the batches at once."""
+
+    def convert(self, rows_of: Callable[[Any], Array], size: float) -> None:
+        """From now on a batch's x is `rows_of` it. All of them take `size` bytes."""
+        self._convert, self.may_be_held = rows_of, self.in_memory and size <= memory.spare()
 
     def batches(self) -> Iterator[tuple[int, Batch]]:
         """One pass. It raises at its end if the rows have changed."""
+        for first_row, batch in self._as_read():
+            if self._convert is None:
+                yield first_row, batch
+                continue
+            count = batch.x.shape[0]
+            for span in chunks.spans(count, count if self.may_be_held else _CONVERTED_ROWS):
+                part = batch.rows(span)
+                yield first_row + span.start, part._replace(x=self._convert(part.x))
+
+    def _as_read(self) -> Iterator[tuple[int, Batch]]:
         if self._has_passed and self.is_kept:
             yield from ((first_row, Batch(*parts)) for first_row, *parts in self._kept)
             return
@@ -63,7 +82,7 @@ class Source:
         """It comes from private rows, so it goes into no model and no report."""
         if self._fingerprint is None:  # an array is hashed only on request
             fingerprint = _Fingerprint()
-            for _, batch in self.batches():
+            for _, batch in self._as_read():
                 fingerprint.add(batch)
             self._fingerprint = str(fingerprint)
         return self._fingerprint
@@ -127,7 +146,7 @@ class _Fingerprint:
         size = chunks.block_rows(1024 if is_sparse else max(batch.x.shape[1], 1024))
         for span in chunks.spans(batch.x.shape[0], size):
             x, *columns = batch.rows(span)
-            x = to_host(x)
+            x = x.bits().view(np.float64) if isinstance(x, Table) else to_host(x)
             dtype = "<f8" if x.dtype == np.float64 else "<f4"
             if is_sparse:
                 entries = x.matrix.tocoo()

@@ -35,8 +35,10 @@ class Survey:
     """Whether `y` is a matrix, whose columns are the classes."""
     numeric: bool = False
     """Whether `y` holds a regression's targets, which count as one class."""
+    tabular: bool = False
+    """Whether the rows have come through an `Encoding`."""
     first_rows: Array = None
-    """A few of this worker's, on the host, for the checks that may refuse a fit."""
+    """A few of this worker's, on the host, for the check that observes them."""
     counts: list[int] = field(default_factory=list)
     """The rows of each of this worker's sources."""
     all_rows: int = 0
@@ -91,8 +93,8 @@ def take_survey(
                 if batch.groups is not None:
                     survey.group_sizes.update(batch.groups.tolist())
                 survey.nonzeros += batch.x.matrix.nnz if survey.sparse else 0
-                _sample(survey, batch.x)
                 if observe is not None:
+                    _sample(survey, batch.x)
                     observe(batch)
                 count += batch.x.shape[0]
             survey.counts.append(count)

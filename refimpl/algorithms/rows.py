@@ -66,7 +66,7 @@ Formula: TypeAlias = Callable[..., Array]
 Total: TypeAlias = Callable[..., ExactSum]
 """`total(statistic, *arguments)`: a `Sum` over all the rows."""
 Cells: TypeAlias = Callable[[Array, Array], Array]
-"""`cells(x, y)`: on the host, the number of each row's cell, from that row alone."""
+"""`cells(x, y)`: on the host, each row's cell, or `most` different ones, from that row alone."""
 
 
 class Rows(Protocol):
@@ -79,13 +79,15 @@ class Rows(Protocol):
     multilabel: bool
     sparse: bool
     """Whether they came as a wide sparse matrix, which no frame should make dense."""
+    tabular: bool
+    """Whether they have come through an `Encoding`, which bounds their norm."""
     like: Array
     """A float32 array on the device that holds the weights."""
 
     def count(self) -> ExactSum:
         """The number of people."""
 
-    def histogram(self, cells: Cells, size: int) -> ExactSum:
+    def histogram(self, cells: Cells, size: int, most: int = 1) -> ExactSum:
         """The people in each cell, from the rows as they came. A person's rows share one count."""
 
     def rounded(self, frame: Frame) -> Total:
@@ -95,7 +97,7 @@ class Rows(Protocol):
 class WholeRows:
     """The definition of `Rows`, for one array. `refimpl_common` adds blocks and workers."""
 
-    sparse = False
+    sparse = tabular = False
 
     def __init__(self, x: Array, labels: Array, classes: int, groups: Array | None = None) -> None:
         """`labels` are int32 indices or an int8 matrix beside `x`, or float64 targets on the host,
@@ -115,9 +117,9 @@ class WholeRows:
         people = len(self._people) if self.grouped else self._x.shape[0]
         return ExactSum(lambda: np.asarray(people * BOUND, np.int64), (), BOUND, np.zeros(0))
 
-    def histogram(self, cells: Cells, size: int) -> ExactSum:
+    def histogram(self, cells: Cells, size: int, most: int = 1) -> ExactSum:
         counts = cell_counts(cells(self._x, self._labels), size, self._sizes)
-        return ExactSum(lambda: counts, (size,), PERSON, np.zeros(0))
+        return ExactSum(lambda: counts, (size,), PERSON * math.sqrt(most), np.zeros(0))
 
     def rounded(self, frame: Frame) -> Total:
         xp, (q, lengths) = array_namespace(self._x), frame.round(self._x)

@@ -34,7 +34,7 @@ from refimpl.algorithms.quantiles import (
 from refimpl.algorithms.rows import Rows
 from refimpl.dispatch import Array
 from refimpl.inputs.encoding import HASHES, Column, Encoding, even_shares
-from refimpl.inputs.tables import Name, Schema, Table, of_numbers
+from refimpl.inputs.tables import Name, Schema, as_table
 from refimpl.mechanisms.releases import Accountant
 
 # fmt: off
@@ -85,7 +85,7 @@ def release_encoding(
     if places:
 
         def read(x: Any, y: Array, i: int) -> tuple[Array, Array | int]:
-            return (y, 0) if places[i] < 0 else _table(x).column(places[i])
+            return (y, 0) if places[i] < 0 else as_table(x).column(places[i])
 
         rounds = min(8, MOST_SHARES[1] / share - weighs)
         total = rounds * cost(accountant, min(len(places), len(plain)), noise)
@@ -95,7 +95,7 @@ def release_encoding(
         )
         found = dict(zip(places, each, strict=True))
         left = total - (before - accountant.remaining)
-        columns |= {plain[j]: of_numbers_column(plain[j], found[j], ramps) for j in unknown}
+        columns |= {plain[j]: with_knots(plain[j], found[j], ramps) for j in unknown}
         columns |= release_categories(rows, accountant, plain, columns, found, left)
 
     ordered = [columns[name] for name in schema.names]
@@ -107,15 +107,11 @@ def release_encoding(
     return Encoding.weighted(ordered, shares.values())
 
 
-def _table(x: Any) -> Table:
-    return x if isinstance(x, Table) else of_numbers(x)
-
-
 def release_votes(rows: Rows, accountant: Accountant) -> tuple[float, bool]:
     """The noisy number of people, and whether their rows are surely a table's."""
 
     def vote(share: float) -> Array:
-        exact = rows.histogram(lambda x, _: kinds_of_row(_table(x).numbers), 3)
+        exact = rows.histogram(lambda x, _: kinds_of_row(as_table(x).numbers), 3)
         return accountant.release("kinds of row", exact, 1.0, share)
 
     like, unlike, others = vote(share := COUNT_SHARE)
@@ -143,7 +139,7 @@ def kinds_of_row(x: Array) -> Array:
     return np.where(np.isnan(peaks[:, 0]), 2, unlike)
 
 
-def of_numbers_column(name: Name, found: Distribution, ramps: int) -> Column:
+def with_knots(name: Name, found: Distribution, ramps: int) -> Column:
     """With knots at even quantiles. A spike counts as one ramp's worth, or it would take them all."""
     column, masses = Column(name, empty=found.empty > 2 * found.noise), found.masses
     if not masses.any():
@@ -173,7 +169,7 @@ def release_categories(
         return {}
 
     def bins(x: Any, y: Array, j: int) -> Array:
-        _, hashes = _table(x).column(j)
+        _, hashes = as_table(x).column(j)
         return np.where(hashes == 0, HASHES, hashes % HASHES).astype(np.int64)
 
     noise, counts = found[min(sizes)].noise, dict.fromkeys(sizes, np.zeros(HASHES + 1))
@@ -210,7 +206,7 @@ def release_relevance(
     }
 
     def bins(x: Any, y: Array, j: int) -> Array:
-        numbers, hashes = _table(x).column(j)
+        numbers, hashes = as_table(x).column(j)
         parts = np.searchsorted(edges[j], numbers, "right")
         if columns[j].indicators:
             marked = columns[j].indicator(numbers, hashes)

@@ -6,16 +6,19 @@ fit or evaluation are checked. Whatever comes after it trusts them.
 
 import itertools
 import mmap
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from array_api_compat import array_namespace, is_array_api_obj
 
 from refimpl.dispatch import Array, result_dtype, sharding_of, to_host, unsplit
-from refimpl.inputs import containers, ids, labels, sparse
+from refimpl.inputs import containers, ids, labels, sparse, tables
 from refimpl.inputs.containers import column_names, is_list, raw_text
+from refimpl.inputs.reading import TableReader, is_long_text
 from refimpl.inputs.resampling import Copies, each_once
+from refimpl.inputs.tables import Table
 from refimpl_common import chunks
 
 _ROUTING = (
@@ -38,6 +41,7 @@ class CheckedBatches:
 
     An array's rows stay where they are, and a stream's come to the host. Labels and groups are on
     the host. `unit` is the one that the caller asked for, if any. `numeric` reads `y` as targets.
+    `prepare(x, first_row)` makes a batch's matrix. Else with a `table_reader`, rows may be a table's.
     """
 
     def __init__(
@@ -51,7 +55,10 @@ class CheckedBatches:
         keep_sparse: bool = False,
         first_row: int = 0,
         numeric: bool = False,
+        prepare: Callable[[Any, int], Any] | None = None,
+        table_reader: TableReader | None = None,
     ) -> None:
+        self._prepare, self._table_reader = prepare, None if prepare else table_reader
         self._given = Batch(X, y, groups)
         self._keep_sparse, self._first_row, self._numeric = keep_sparse, first_row, numeric
         self._unit, self._call, self._is_first_pass = unit, call, True
@@ -71,7 +78,7 @@ class CheckedBatches:
         copies = Copies(is_whole=self.in_memory or hasattr(self._given.x, "shape"))
         for start, raw in raw_batches(*self._given, self._keep_sparse, once=is_first):
             batch = self._checked(raw, self._first_row + start)
-            if not self.in_memory:
+            if not (self.in_memory or isinstance(batch.x, Table)):
                 batch = batch._replace(x=to_host(batch.x))
             if is_first and batch.groups is None:
                 copies.add(raw.x, batch.x)
@@ -88,18 +95,24 @@ class CheckedBatches:
             )
         if raw.y is None and not is_fit:
             raise ValueError(f"{self._call} needs labels: pass y, or batches (x, y)")
+        reader = self._table_reader
         if not self.form and raw.groups is None and self._unit != "row":
-            ids.require_no_id_column(raw.x, "groups", "pass unit='row'")
-        batch = checked(raw, first_row, one_dtype=is_fit, numeric=self._numeric)
-        named = containers.with_names(raw.x, batch.x)
+            for x in (raw.x, reader and reader.names(raw.x)):
+                ids.require_no_id_column(x, "groups", "pass unit='row'")
+        batch = checked(raw, first_row, is_fit, self._numeric, self._prepare, reader)
+        is_table = isinstance(batch.x, Table)
+        named = batch.x if is_table else containers.with_names(raw.x, batch.x)
         form = _form(batch, named, raw.y if self._given.y is None else self._given.y, is_fit)
         form |= {"labels": "targets"} if self._numeric else {}
+        form |= reader.form(batch.x) if reader else {}
         if not self.form:
             self._require_unit(grouped=batch.groups is not None)
-            row = sparse.expanded(unsplit(batch.x)[:1, ...])
+            row = batch.x.numbers[:1] if is_table else sparse.expanded(unsplit(batch.x)[:1, ...])
+            row = np.zeros((1, 1), form["dtype"]) if is_table else row
             # On a mesh, `unsplit` gives a layout that suits arrays of any shape.
             self.sample = unsplit(array_namespace(row).asarray(row, copy=True))
-            self.form, self.named, self.layout = form, named, containers.layout(raw.x, batch.x)
+            self.form, self.named = form, named
+            self.layout = batch.x.layout() if is_table else containers.layout(raw.x, batch.x)
         for name, first in self.form.items():
             if form[name] != first:
                 raise ValueError(
@@ -119,16 +132,26 @@ class CheckedBatches:
 
 
 def checked(
-    batch: Batch, first_row: int = 0, one_dtype: bool = True, numeric: bool = False
+    batch: Batch,
+    first_row: int = 0,
+    one_dtype: bool = True,
+    numeric: bool = False,
+    prepare: Callable[[Any, int], Any] | None = None,
+    table_reader: TableReader | None = None,
 ) -> Batch:
-    """From any containers, a finite matrix with its labels and groups."""
+    """From any containers, a finite matrix or what the reader gives, with labels and groups."""
     ids.require_aligned(X=batch.x, y=batch.y, groups=batch.groups)
-    x = batch.x
-    if not isinstance(x, sparse.CompressedRows):
-        x = containers.features(x, first_row, one_dtype=one_dtype)
+    rows = batch.x if prepare is None else prepare(batch.x, first_row)
+    if isinstance(rows, sparse.CompressedRows):
+        pass
+    elif table_reader is not None:
+        rows = table_reader.read(rows, first_row)
+    else:
+        rows = containers.features(rows, first_row, one_dtype=one_dtype)
+    x = rows.numbers if isinstance(rows, Table) else rows
     y = (labels.targets if numeric else labels.labels)(batch.y, x, first_row)
     groups = None if batch.groups is None else labels.column("groups", batch.groups, x, first_row)
-    return Batch(x, y, groups)
+    return Batch(rows, y, groups)
 
 
 def _form(batch: Batch, named: Any, given_y: Any, with_dtype: bool) -> dict[str, Any]:
@@ -139,7 +162,8 @@ def _form(batch: Batch, named: Any, given_y: Any, with_dtype: bool) -> dict[str,
     def kind(values: Array | None) -> str:
         return "none" if values is None else "strings" if values.dtype.kind == "U" else "numbers"
 
-    dtype, several = result_dtype(batch.x), batch.y.ndim == 2
+    dtype = result_dtype(batch.x.numbers if isinstance(batch.x, Table) else batch.x)
+    several = batch.y.ndim == 2
     label_columns = column_names(given_y) if several else None
     return {
         "width": batch.x.shape[1],
@@ -164,7 +188,7 @@ def is_stream(X: Any) -> bool:
     if sparse.is_sparse(X):
         return len(X.shape) == 2
     if is_list(X):
-        return any(_holds_rows(_parts(first)[0]) for first in itertools.islice(X, 1))
+        return any(map(_is_batch, itertools.islice(X, 1)))
     if hasattr(X, "shape") or hasattr(X, "__array__"):
         return _mapping(X) is not None and X.ndim == 2
     return callable(X) or (isinstance(X, Iterable) and not isinstance(X, str | bytes | Mapping))
@@ -206,6 +230,13 @@ def raw_batches(
             raise labels.mismatch(first, name, _length(values))
 
 
+def _is_batch(item: Any) -> bool:
+    """As against one row, which may be a dict, or start with a category."""
+    if isinstance(item, list) and item and isinstance(item[0], str | bytes):
+        return all(map(is_long_text, item))
+    return not isinstance(item, Mapping) and _holds_rows(_parts(item)[0])
+
+
 def _as_batch(item: Any) -> Batch:
     x, *columns = _parts(item)
     if isinstance(x, str | bytes):
@@ -222,22 +253,32 @@ def _as_batch(item: Any) -> Batch:
 def _parts(item: Any) -> tuple[Any, ...]:
     """A list is (x, y), as a `DataLoader` gives it, if it starts with rows. Else it is x."""
     has_parts = isinstance(item, tuple) or (
-        isinstance(item, list) and item and _holds_rows(item[0])
+        isinstance(item, list) and item and _is_part(item[0])
     )
     return tuple(item) if has_parts and item else (item,)
 
 
+def _is_part(first: Any) -> bool:
+    """A dict that starts a list is a row, unless it holds nothing but columns."""
+    if isinstance(first, Mapping):
+        return all(map(containers.is_vector, first.values()))
+    return _holds_rows(first)
+
+
 def _holds_rows(x: Any) -> bool:
     """Whether it is a matrix or a column of vectors, as against one row."""
+    if tables.is_frame(x):
+        return True
     dimensions = len(getattr(x, "shape", [0]))
     if dimensions != 1 or containers.is_foreign_array(x):
-        return dimensions == 2
+        return dimensions == 2 or (dimensions in (3, 4) and "uint8" in str(x.dtype))  # images
     if not (is_list(x) or hasattr(x, "__array__")):
         return False
     first = next(iter(x), ())
     first = first.as_py() if hasattr(first, "as_py") else first  # Arrow's scalars
     if not isinstance(first, str | bytes):
-        return containers.is_vector(first) or isinstance(first, np.void)
+        is_image = isinstance(first, os.PathLike) or hasattr(first, "getpixel")
+        return is_image or containers.is_vector(first) or isinstance(first, np.void)
     try:
         float(first)
     except ValueError:
@@ -278,6 +319,8 @@ def _sliceable(values: Any) -> Any:
 
 
 def _length(values: Any) -> int:
+    if isinstance(values, Mapping):
+        values = next(iter(values.values()), ())
     return int(values.shape[0] if getattr(values, "shape", ()) else len(values))
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from refimpl.dispatch import Array, to_host
 from refimpl.inputs import containers
 from refimpl.inputs.sparse import expanded
+from refimpl.inputs.tables import Table
 
 _CURE = (
     "and each copy would count as another person; give each row once, or give groups that say "
@@ -69,7 +70,8 @@ class Copies:
 
 
 def _hashes(x: Array) -> list[int]:
-    return [hash(row.tobytes()) for row in expanded(to_host(x))]
+    rows = x.bits() if isinstance(x, Table) else expanded(to_host(x))
+    return [hash(row.tobytes()) for row in rows]
 
 
 def _pairs(values: Array) -> int:

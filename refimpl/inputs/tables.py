@@ -51,6 +51,10 @@ class Schema(NamedTuple):
     """The columns to embed."""
 
     @property
+    def is_named(self) -> bool:
+        return isinstance(self.names[0], str)
+
+    @property
     def plain(self) -> list[Name]:
         """The columns of numbers and categories."""
         pairs = zip(self.names, self.widths, strict=True)
@@ -70,6 +74,15 @@ class Table:
     @property
     def shape(self) -> tuple[int, int]:
         return len(self), len(self.schema.names)
+
+    @property
+    def columns(self) -> tuple[Name, ...]:
+        return self.schema.names
+
+    def layout(self) -> dict[str, Any]:
+        """scikit-learn's attributes for the width and the column names."""
+        names = {"feature_names_in_": np.array(self.columns, object)}
+        return {"n_features_in_": self.shape[1]} | (names if self.schema.is_named else {})
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -94,6 +107,15 @@ class Table:
         return np.hstack([bits, *(matrix.view(np.uint32) for matrix in self.vectors.values())])
 
 
+def as_table(x: Any) -> Table:
+    """A `Table` as it is, or a matrix of any array library, with no copy if it can."""
+    if isinstance(x, Table):
+        return x
+    x = to_host(x)
+    schema = Schema(tuple(range(x.shape[1])), (0,) * x.shape[1])
+    return Table(schema, x if x.dtype in (np.float32, np.float64) else x.astype(np.float64))
+
+
 def is_frame(X: Any) -> bool:
     """Whether it has columns by name: a frame, records, a dict of columns or a list of dicts."""
     if isinstance(X, Mapping):
@@ -108,7 +130,7 @@ def schema_of(
     X: Any, text: Iterable[Name] = (), widths: Mapping[Name, int] | None = None
 ) -> Schema:
     """`widths` declares columns of vectors. Other columns hold vectors if many rows show it."""
-    columns, text, widths = _columns(X), tuple(text), widths or {}
+    columns, text, widths = columns_of(X), tuple(text), widths or {}
     limits.check_width("X", len(columns))
     if not columns:
         raise ValueError("X has no columns")
@@ -128,7 +150,7 @@ def read(X: Any, schema: Schema | None = None, embed: Embed | None = None) -> Ta
     if isinstance(X, Table):
         return X
     schema = schema or schema_of(X)
-    columns = _columns(X, schema.names)
+    columns = columns_of(X, schema.names)
     if any(isinstance(next(iter(names), 0), int) for names in (columns, schema.names)):
         if len(columns) != len(schema.names):
             raise ValueError(
@@ -147,18 +169,11 @@ def read(X: Any, schema: Schema | None = None, embed: Embed | None = None) -> Ta
             table.categories[j] = hashes
     for name, width in zip(schema.names, schema.widths, strict=True):
         if name in schema.texts:
-            table.vectors[name] = _embedded(_objects(columns[name]), embed)
+            table.vectors[name] = _embedded(objects(columns[name]), embed)
         elif width:
             table.vectors[name] = _vectors(columns[name], width)
     widths = (table.vectors[name].shape[1] if name in table.vectors else 0 for name in schema.names)
     return replace(table, schema=schema._replace(widths=tuple(widths)))
-
-
-def of_numbers(x: Array) -> Table:
-    """A matrix of any array library, with no copy if it holds floats on the host."""
-    x = to_host(x)
-    schema = Schema(tuple(range(x.shape[1])), (0,) * x.shape[1])
-    return Table(schema, x if x.dtype in (np.float32, np.float64) else x.astype(np.float64))
 
 
 def require_columns(wanted: Iterable[Name], names: Iterable[Name], who: str) -> None:
@@ -242,7 +257,7 @@ def _read_arrow(values: Any) -> tuple[Array, Array | None]:
     if types.is_timestamp(kind) or types.is_date(kind) or types.is_duration(kind):
         return _seconds(values.to_numpy(zero_copy_only=False)), None
     if not _is_arrow_text(values):
-        return read_column(_objects(values))
+        return read_column(objects(values))
     coded = values.cast(pa.large_string()).fill_null("").dictionary_encode()
     distinct, places = coded.dictionary, coded.indices.to_numpy()
     is_number = pc.match_substring_regex(distinct, f"^{_NUMBER}$")
@@ -270,7 +285,7 @@ def _text(cell: Any) -> str:
     return "" if cell is None or cell is np.ma.masked else str(cell)
 
 
-def _columns(X: Any, wanted: Sequence[Name] | None = None) -> dict[Name, Any]:
+def columns_of(X: Any, wanted: Sequence[Name] | None = None) -> dict[Name, Any]:
     """Each as a NumPy or Arrow array. `wanted` are the keys to take from a list of dicts."""
     if is_frame(X) and isinstance(X, list | tuple):
         rows = [row if isinstance(row, Mapping) else {} for row in X]
@@ -312,19 +327,19 @@ def _as_column(values: Any) -> Any:
                 return _as_column(pa.array(values))
         return values.to_numpy(object)
     if hasattr(values, "to_arrow"):  # polars
-        return _objects(values) if values.dtype.is_object() else values.to_arrow()
+        return objects(values) if values.dtype.is_object() else values.to_arrow()
     if hasattr(values, "to_pylist"):
         return values.combine_chunks() if hasattr(values, "chunks") else values
     if not _has_items(values) and not isinstance(values, range):
         raise ValueError("X is a dict, so each value must be a column; pass one row as [row]")
-    return to_host(values) if hasattr(values, "shape") else _objects(values)
+    return to_host(values) if hasattr(values, "shape") else objects(values)
 
 
 def _matrix(X: Any) -> Array:
     if np.ma.isMaskedArray(X):
         X = np.where(np.ma.getmaskarray(X), np.array(None), X.data.astype(object))
     elif isinstance(X, Sequence) and not isinstance(X, str | bytes):
-        rows = [_objects(row) if _has_items(row) else () for row in X]
+        rows = [objects(row) if _has_items(row) else () for row in X]
         if rows and len(widths := set(map(len, rows))) > 1:
             raise ValueError(f"the rows of X differ in length, from {min(widths)} to {max(widths)}")
         X = np.array(rows, object)
@@ -337,7 +352,7 @@ def _matrix(X: Any) -> Array:
     return matrix
 
 
-def _objects(values: Any) -> Array:
+def objects(values: Any) -> Array:
     return np.fromiter(values.to_pylist() if hasattr(values, "to_pylist") else values, object)
 
 
