@@ -69,9 +69,8 @@ class LinearClassifier(ClassifierMixin, LinearModel):
 
     def decision_function(self, X: Any) -> Array:
         """The logits; with two classes, the second's lead over the first, as in scikit-learn."""
-        if (head := head_of(self)).coef.shape[0] == 2 and not head.multilabel:
-            return head.scores(X, lambda logits: logits[:, 1] - logits[:, 0])
-        return head.scores(X)
+        head = head_of(self)
+        return head.lead(X) if head.is_binary else head.scores(X)
 
     def predict_proba(self, X: Any) -> Array:
         """Each row's probability of each of `classes_`."""

@@ -107,30 +107,40 @@ class Head:
         """Whether x is first scaled to unit norm."""
         return self.kind == "PrivateClassifier"
 
+    @property
+    def is_binary(self) -> bool:
+        return self.coef.shape[0] == 2 and not self.multilabel
+
     def predict(self, X: Any, first_row: int = 0) -> Array:
         """Each row's likeliest class, its labels as zeros and ones, or a regressor's value."""
         if self.classes is None:
-            return self._values(self._over_rows(X, lambda scores: scores, working_dtype, first_row))
-        best = self._over_rows(X, self._best, lambda x: array_namespace(x).int32, first_row)
+            return self._values(self._over_rows(X, _same, working_dtype, first_row))
+        best = self._over_rows(X, self._best, _int32, first_row, self.is_binary)
         if self.multilabel:
             return best
         if isinstance(best, np.ndarray):
-            return self.classes[best]
+            return self.classes.take(best)
         found = self.classes[to_host(best)]
         # Strings fit in no other library, and JAX narrows int64 silently.
         if found.dtype.kind not in "iu" or max(map(abs, self.classes.tolist())) >= 2**31:
             return found
         return constant(found.astype(np.int32), best, array_namespace(best).asarray(0).dtype)
 
-    def scores(self, X: Any, finish: Finish = lambda scores: scores) -> Array:
-        """Of shape (rows, classes), or what `finish` makes of each block of them."""
-        return self._over_rows(X, finish, result_dtype, 0)
+    def scores(self, X: Any) -> Array:
+        """Of shape (rows, classes)."""
+        return self._over_rows(X, _same)
+
+    def lead(self, X: Any) -> Array:
+        """Of two classes, the second's score less the first's."""
+        return self._over_rows(X, lambda lead: lead[:, 0], lead=True)
 
     def probabilities(self, X: Any) -> Array:
-        return self.scores(X, sigmoid if self.multilabel else softmax)
+        if self.is_binary:
+            return self._over_rows(X, _either, lead=True)
+        return self._over_rows(X, sigmoid if self.multilabel else softmax)
 
     def log_probabilities(self, X: Any) -> Array:
-        return self.scores(X, log_sigmoid if self.multilabel else log_softmax)
+        return self._over_rows(X, log_sigmoid if self.multilabel else log_softmax)
 
     def confidence(self, X: Any) -> Array:
         """The model's estimate of the probability that each row's likeliest class is right.
@@ -183,26 +193,34 @@ class Head:
 
     def _best(self, scores: Array) -> Array:
         xp = array_namespace(scores)
+        if self.is_binary:
+            return xp.astype(scores[:, 0] > 0, xp.int32)
         return xp.astype(scores > 0 if self.multilabel else xp.argmax(scores, axis=1), xp.int32)
 
-    def _over_rows(self, X: Any, finish: Finish, dtype: Callable[[Array], Any], first_row: int) -> Array:
-        is_ready = is_plain(X, self.backend) and X.shape[1] == self.width and not is_stream(X)
-        if is_ready and self.feature_names is None:  # on one row, the steps below take the longest
-            return self._in_blocks(X, finish, first_row)
+    def _over_rows(
+        self,
+        X: Any,
+        finish: Finish,
+        dtype: Callable[[Array], Any] = result_dtype,
+        first_row: int = 0,
+        lead: bool = False,
+    ) -> Array:
+        """`finish` of each block's scores, or of their `lead`, in the array type of `X`."""
 
         def on_device(raw: Any, first: int) -> Array:
-            x = containers.matrix(raw, first)
+            x = raw if is_plain(raw) else containers.matrix(raw, first)
             self.check_layout(raw, x)
-            return map_vectors(lambda x: computed(x, first), x)  # a traced one may be sharded
+            if is_plain(x, self.backend):  # on one row, what follows would take the longest
+                return self._in_blocks(x, finish, first, lead, _same)
+            return map_vectors(lambda x: on_backend(x, first), x)  # a traced one may be sharded
 
-        def computed(x: Array, first: int) -> Array:
-            xp = array_namespace(x)
+        def on_backend(x: Array, first: int) -> Array:
+            def read(block: Array) -> Array:
+                block = array_namespace(x).astype(block, working_dtype(x), copy=False)
+                return hand_over(block, backend)
+
             with computing(x, self.backend) as backend:
-
-                def read(block: Array) -> Array:
-                    return hand_over(xp.astype(block, working_dtype(x), copy=False), backend)
-
-                result = self._in_blocks(x, finish, first, read)
+                result = self._in_blocks(x, finish, first, lead, read)
             return give_back(result, x, dtype(x))
 
         def on_devices(raw: Any, first: int) -> Array:
@@ -210,40 +228,64 @@ class Head:
                 return on_device(raw, first)
             return sharded.map_rows(lambda x, start: on_device(x, first + start))
 
+        if not is_stream(X):
+            return on_devices(X, first_row)
         parts = [on_devices(batch.x, first_row + first) for first, batch in raw_batches(X)]
         if not parts:
             raise ValueError("X has no rows")
         array_namespace(*parts)  # refuses a mix of libraries
         return parts[0] if len(parts) == 1 else concat(parts)
 
-    def _in_blocks(self, x: Array, finish: Finish, first: int, read: Finish = lambda x: x) -> Array:
+    def _in_blocks(self, x: Array, finish: Finish, first: int, lead: bool, read: Finish) -> Array:
         """A block is checked, scaled and scored while it is in the cache."""
-        if x.shape[0] == 1:
-            return finish(self._block_scores(read(x), first))
         probe = read(x[:1, ...])
-        entries = max(x.shape[1], 4 * self.coef.shape[0])  # a softmax copies the scores
-        spans = chunks.spans(x.shape[0], chunks.block_rows(entries, probe, scale=1 / 4))
-        parts = [finish(self._block_scores(read(x[s, ...]), first + s.start)) for s in spans]
-        return parts[0] if len(parts) == 1 else array_namespace(probe).concat(parts)
+        xp, is_traced = array_namespace(probe), under_tracer(probe)
+        coef, intercept = self._beside(probe, lead, is_traced)
 
-    def _block_scores(self, x: Array, first_row: int) -> Array:
-        xp, is_traced = array_namespace(x), under_tracer(x)
-        key = type(x), None if is_traced else device(x), x.dtype
-        if is_traced or key not in self._placed:  # a tracer's arrays must not be reused
-            self._placed[key] = [beside(part, x) for part in self.weights()]
-        coef, intercept = self._placed.pop(key) if is_traced else self._placed[key]
-        if not is_traced:
-            # One pass finds a NaN and takes the norms. Scaling the scores then spares a copy of x.
+        def of_block(block: Array) -> Array:
+            # A class's scores lie side by side, so that sums and maxima run along the rows.
+            block = read(block)
             with np.errstate(all="ignore"):
-                squares = xp.vecdot(x, x)
-            if xp.all((squares > 2.0**-80) & (squares < 2.0**80)):
-                scores = x @ coef.mT
-                if self.unit_rows:
-                    scores *= (safely_below(1.0, x) / xp.sqrt(squares))[:, None]
-                scores += intercept
-                return scores
-            require_finite("X", x, first_row)
-        return (unit_rows(x) if self.unit_rows else x) @ coef.mT + intercept
+                squares = None if is_traced else xp.vecdot(block, block)
+            if squares is not None and xp.all((squares > 2.0**-80) & (squares < 2.0**80)):
+                scores = coef @ block.mT
+                if self.unit_rows:  # which spares a scaled copy of the block
+                    scores *= safely_below(1.0, block) / xp.sqrt(squares)
+            else:
+                if not (is_traced or xp.all(xp.isfinite(block))):
+                    require_finite("X", x, first)
+                scores = coef @ (unit_rows(block) if self.unit_rows else block).mT
+            scores += intercept
+            return finish(scores.mT)
+
+        if x.shape[0] == 1:
+            return of_block(x)
+        entries = max(x.shape[1], 4 * coef.shape[0])  # a softmax copies the scores
+        result = chunks.map_rows(of_block, x, chunks.block_rows(entries, probe, scale=1 / 2))
+        return xp.reshape(xp.reshape(result, (-1,)), result.shape)  # row after row
+
+    def _beside(self, like: Array, lead: bool, is_traced: bool) -> tuple[Array, Array]:
+        key = None if is_traced else (type(like), device(like), like.dtype)
+        placed = self._placed.get(key) or [beside(part, like) for part in self.weights()]
+        if not is_traced:  # a tracer's arrays must not be reused
+            self._placed[key] = placed
+        coef, intercept = placed[0], placed[1][:, None]
+        if lead:  # one product in place of two
+            return coef[1:, :] - coef[:1, :], intercept[1:, :] - intercept[:1, :]
+        return coef, intercept
+
+
+def _same(x: Array) -> Array:
+    return x
+
+
+def _int32(x: Array) -> Any:
+    return array_namespace(x).int32
+
+
+def _either(lead: Array) -> Array:
+    xp = array_namespace(lead)
+    return softmax(xp.concat([xp.zeros_like(lead.mT), lead.mT]), axis=0).mT
 
 
 def _other_names(names: list[str], known: list[str]) -> str:
