@@ -9,10 +9,13 @@ from sklearn.utils.validation import check_is_fitted
 
 from refimpl.container import Contents
 from refimpl.dispatch import Array, known_backend, to_host, unsplit
-from refimpl.inputs import containers, labels
+from refimpl.embedding import Embedder
+from refimpl.inputs import containers, labels, raw
 from refimpl.inputs.batches import is_stream, raw_batches
+from refimpl.inputs.encoding import Encoding
 from refimpl.inputs.ids import require_aligned
-from refimpl.linear.prediction import Head
+from refimpl.linear.features import Features, require_declared
+from refimpl.linear.prediction import Head, hashed_with
 
 
 class LinearModel(BaseEstimator):
@@ -22,6 +25,9 @@ class LinearModel(BaseEstimator):
     coef_: Array
     intercept_: Array
     link_: Array
+    embedder: Any = None  # for pickles from before there was one
+    embedder_: Embedder | None
+    encoding_: Encoding | None
     _columns: dict[str, Any]
     _kind: ClassVar[str]
     """Its name in its file."""
@@ -35,14 +41,18 @@ class LinearModel(BaseEstimator):
         return head_of(self).predict(X)
 
     def to_torch(self) -> Any:
-        """A `torch.nn.Module` from raw rows to logits, with its own copy of the weights.
+        """A `torch.nn.Module` from rows to logits or values, with its own copy of the weights.
 
         After `torch.jit.script` or `torch.export.export`, it is saved and loaded without refimpl.
+        A table comes as a matrix of its columns in order: numbers, with NaN for an empty cell, a
+        declared word as its position in its list, and a vector or an embedded text as its entries.
         """
-        head = head_of(self)
+        head, features = head_of(self), None
+        if head.encoding is not None:
+            require_declared(head.encoding, "a torch module")
+            features = Features.of(head.encoding)
         known_backend("torch")
-        modules = importlib.import_module("refimpl_torch.head")
-        return modules.as_module(head.coef, head.intercept, head.unit_rows)
+        return importlib.import_module("refimpl_torch.head").as_module(head, features)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -52,10 +62,16 @@ class LinearModel(BaseEstimator):
     def _check_settings(self) -> object:
         raise NotImplementedError
 
-    def _adopt(self, classes: Array | None, layout: dict[str, Any]) -> None:
+    def _adopt(
+        self,
+        classes: Array | None,
+        layout: dict[str, Any],
+        embedder: Embedder | None = None,
+        encoding: Encoding | None = None,
+    ) -> None:
         self.__dict__.pop("feature_names_in_", None)
         self.__dict__.update(layout, **({} if classes is None else {"classes_": classes}))
-        self._columns = {}
+        self._columns, self.embedder_, self.encoding_ = {}, embedder, encoding
 
     def _check_layout(self, X: Any, checked: Array) -> None:
         head_of(self).check_layout(X, checked)
@@ -90,14 +106,17 @@ class LinearClassifier(ClassifierMixin, LinearModel):
         if sample_weight is not None:
             weights = labels.on_host(unsplit(sample_weight))
         right = total = 0.0
-        rows = 0
+        rows, X = 0, X if head.embedder is None else raw.unmistakable(X)
         for first_row, batch in raw_batches(X, y):
             if batch.y is None:
                 raise ValueError("score needs labels: pass y, or batches (x, y)")
             require_aligned(X=batch.x, y=batch.y)
+            given = batch.y if y is None else y
+            if (zeros := raw.stand_in(batch.x, head.embedder)) is not batch.x:
+                self._labels(batch.y, zeros, first_row, given)
             found = to_host(head.predict(batch.x, first_row))
             x = batch.x if containers.is_foreign_array(batch.x) else found
-            true = self._labels(batch.y, x, first_row, batch.y if y is None else y)
+            true = self._labels(batch.y, x, first_row, given)
             rows = first_row + len(true)
             own = np.ones(len(true))
             if weights is not None:
@@ -145,7 +164,21 @@ def head_of(model: LinearModel) -> Head:
         model.backend,
         report is not None and report.guarantee.loss == "squared",
         known.get("link_"),
+        known.get("embedder_"),
+        known.get("encoding_"),
     )
+
+
+def hashed_names(model: LinearModel) -> list[Any]:
+    """What the weights stand for, which their hash covers too."""
+    head = head_of(model)
+    classes = [] if head.classes is None else head.classes.tolist()
+    return classes + hashed_with(head.embedder, head.encoding)
+
+
+def use_embedder(model: LinearModel, given: Any) -> None:
+    """Have a loaded model embed with a copy of its own embedder's weights, or on another device."""
+    model.embedder = model.embedder_ = raw.in_place_of(model.embedder_, given)
 
 
 def is_multilabel(model: LinearModel) -> bool:
@@ -184,8 +217,10 @@ def fill_head(
         model.coef_, model.intercept_, model.link_ = head.coef[0], head.intercept[0], head.link
     else:
         model.set_params(classes=config["classes"] if classes_public else None)
-    layout: dict[str, Any] = {"n_features_in_": head.width}
+    width = head.width if head.encoding is None else len(head.encoding.columns)
+    layout: dict[str, Any] = {"n_features_in_": width}
     if head.feature_names is not None:
         layout["feature_names_in_"] = np.array(head.feature_names, dtype=object)
-    model._adopt(head.classes, layout)
+    model._adopt(head.classes, layout, head.embedder, head.encoding)
+    model.embedder = head.embedder
     file_columns(model).update(head.columns)

@@ -4,13 +4,14 @@ The estimators and the commands predict through it. It imports neither scikit-le
 take longer to load than a prediction takes.
 """
 
+import json
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
-from array_api_compat import array_namespace, device
+from array_api_compat import array_namespace, device, is_array_api_obj
 
 from refimpl.container import Contents
 from refimpl.dispatch import (
@@ -29,23 +30,28 @@ from refimpl.dispatch import (
     working_dtype,
 )
 from refimpl.dispatch.operations import is_plain
-from refimpl.inputs import containers
+from refimpl.embedding import Embedder, checked_record
+from refimpl.inputs import containers, raw
 from refimpl.inputs.batches import is_stream, raw_batches
+from refimpl.inputs.encoding import Encoding
 from refimpl.linear.algebra import log_sigmoid, log_softmax, sigmoid, softmax
+from refimpl.linear.features import numeric_features
 from refimpl.mechanisms.arguments import require_finite
 from refimpl.mechanisms.clipping import safely_below, unit_rows
 from refimpl_common import chunks
 
 KINDS = ("PrivateClassifier", "PrivateRegressor", "RemovableClassifier")
 Finish = Callable[[Array], Array]
+_FEW = 32  # rows, for which taking all the columns at once is quicker than one at a time
 
 
 @dataclass(eq=False)
 class Head:
     """A row x has the scores `coef @ x + intercept`: one for each class, or a regressor's one.
 
-    Every method takes rows in any container, or batches of them. The weights reach each device
-    once, so make a new head after changing them.
+    Texts and images become rows by the `embedder`, and a table by the `encoding`. Every method takes
+    them in any container, or in batches. The weights reach each device once, so make a new head
+    after changing them.
     """
 
     kind: str
@@ -62,17 +68,24 @@ class Head:
     squared_loss: bool = False
     link: Array | None = None
     """A regressor's scores, rising, above their values. Between them it is linear, else flat."""
+    embedder: Embedder | None = None
+    encoding: Encoding | None = None
     _placed: dict[Any, list[Array]] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def read(cls, contents: Contents, backend: str | None = None) -> Self:
         """Call it inside `container.reading`."""
         config, tensors, classes = contents.sections["config"], contents.tensors, None
-        count, _ = tensors["coef"].shape
+        count, width = tensors["coef"].shape
         if config["classes"] is not None:
             classes = np.array(config["classes"], dtype=config["classes_dtype"])
         if not tensors["intercept"].shape == (count,) == (1 if classes is None else len(classes),):
             raise ValueError("the weights and the class list differ in size")
+        # Before format version 3, only the command line embedded, and it kept the model's name.
+        record = config.get("embedder") or config["columns"].get("embedder")
+        encoding = Encoding.from_json(config["encoding"]) if config.get("encoding") else None
+        if encoding is not None and encoding.width != width:
+            raise ValueError("the weights and the encoding differ in size")
         return cls(
             contents.kind,
             tensors["coef"],
@@ -84,6 +97,8 @@ class Head:
             backend,
             config.get("loss") == "squared",
             tensors["link"] if classes is None else None,
+            None if record is None else Embedder(record=checked_record(record)),
+            encoding,
         )
 
     def contents(self, settings: dict[str, Any]) -> Contents:
@@ -93,6 +108,10 @@ class Head:
             dtype = "str" if classes.dtype.kind == "U" else classes.dtype.name
             config |= {"classes": classes.tolist(), "classes_dtype": dtype}
         config |= {"feature_names": self.feature_names, "columns": self.columns}
+        if self.embedder is not None:
+            config["embedder"] = self.embedder.record_
+        if self.encoding is not None:
+            config["encoding"] = self.encoding.to_json()
         tensors = {"coef": to_host(self.coef), "intercept": to_host(self.intercept)}
         if self.link is not None:
             tensors["link"] = self.link
@@ -103,6 +122,13 @@ class Head:
         return int(self.coef.shape[1])
 
     @property
+    def on_rows(self) -> Self:
+        """The head that takes what `rows` gives. It shares the weights on each device."""
+        head = replace(self, feature_names=None, embedder=None, encoding=None)
+        head._placed = self._placed
+        return head
+
+    @property
     def unit_rows(self) -> bool:
         """Whether x is first scaled to unit norm."""
         return self.kind == "PrivateClassifier"
@@ -110,6 +136,16 @@ class Head:
     @property
     def is_binary(self) -> bool:
         return self.coef.shape[0] == 2 and not self.multilabel
+
+    def rows(self, X: Any, first_row: int = 0) -> Array:
+        """One batch as a matrix that `coef` fits. It may hold a NaN, unless it is a table's."""
+        if self.embedder is not None and not (self.encoding and self.encoding.schema.texts):
+            X = raw.embedded(X, self.embedder)
+        if self.encoding is not None:
+            return self._encoded(X, self.encoding)
+        x = X if is_plain(X) else containers.matrix(X, first_row)
+        self.check_layout(X, x)
+        return x
 
     def predict(self, X: Any, first_row: int = 0) -> Array:
         """Each row's likeliest class, its labels as zeros and ones, or a regressor's value."""
@@ -165,11 +201,7 @@ class Head:
                 "feature names",
                 stacklevel=2,
             )
-        if checked.shape[1] != self.width:
-            raise ValueError(
-                f"X has {checked.shape[1]} features, but {self.kind} is expecting {self.width} "
-                "features as input."
-            )
+        self._require_width(checked.shape[1], self.width)
 
     def weights(self) -> tuple[Array, Array]:
         """A regressor's scores count from its first knot, so that float32 keeps their digits."""
@@ -180,6 +212,27 @@ class Head:
         assert self.link is not None
         knots, values = self.link
         return values[0], np.diff(values), knots[:-1] - knots[0], np.diff(knots)
+
+    def _require_width(self, found: int, wanted: int) -> None:
+        if found != wanted:
+            raise ValueError(
+                f"X has {found} features, but {self.kind} is expecting {wanted} features as input."
+            )
+
+    def _encoded(self, X: Any, encoding: Encoding) -> Array:
+        is_foreign = containers.is_foreign_array(X)
+        if is_foreign or (isinstance(X, np.ndarray) and X.dtype.kind in "biuf"):
+            X = X if is_plain(X) else containers.matrix(X)
+            self._require_width(X.shape[1], len(encoding.columns))
+            features = numeric_features(encoding)
+            if features and not is_foreign and len(X) <= _FEW:
+                return features.rows(X).astype(np.float32)
+            if features and under_tracer(X):
+                return features.rows(array_namespace(X).astype(X, working_dtype(X)))
+        rows = encoding.rows(X, self.embedder)
+        if not len(rows):
+            raise ValueError("X has no rows")
+        return constant(rows, X, working_dtype(X)) if is_foreign else rows
 
     def _values(self, scores: Array) -> Array:
         """In NumPy they are float64, since a target may be a timestamp."""
@@ -207,12 +260,15 @@ class Head:
     ) -> Array:
         """`finish` of each block's scores, or of their `lead`, in the array type of `X`."""
 
-        def on_device(raw: Any, first: int) -> Array:
-            x = raw if is_plain(raw) else containers.matrix(raw, first)
-            self.check_layout(raw, x)
+        def on_device(given: Any, first: int) -> Array:
+            x = self.rows(given, first)
             if is_plain(x, self.backend):  # on one row, what follows would take the longest
-                return self._in_blocks(x, finish, first, lead, _same)
-            return map_vectors(lambda x: on_backend(x, first), x)  # a traced one may be sharded
+                result = self._in_blocks(x, finish, first, lead, _same)
+            else:
+                result = map_vectors(lambda x: on_backend(x, first), x)  # it may be sharded
+            if self.encoding is not None and is_array_api_obj(given) and given.ndim == 2:
+                return give_back(result, given, dtype(given))  # its rows were float32
+            return result
 
         def on_backend(x: Array, first: int) -> Array:
             def read(block: Array) -> Array:
@@ -223,11 +279,12 @@ class Head:
                 result = self._in_blocks(x, finish, first, lead, read)
             return give_back(result, x, dtype(x))
 
-        def on_devices(raw: Any, first: int) -> Array:
-            if (sharded := sharding_of(raw)) is None:
-                return on_device(raw, first)
+        def on_devices(given: Any, first: int) -> Array:
+            if (sharded := sharding_of(given)) is None:
+                return on_device(given, first)
             return sharded.map_rows(lambda x, start: on_device(x, first + start))
 
+        X = X if self.embedder is None else raw.unmistakable(X)
         if not is_stream(X):
             return on_devices(X, first_row)
         parts = [on_devices(batch.x, first_row + first) for first, batch in raw_batches(X)]
@@ -273,6 +330,13 @@ class Head:
         if lead:  # one product in place of two
             return coef[1:, :] - coef[:1, :], intercept[1:, :] - intercept[:1, :]
         return coef, intercept
+
+
+def hashed_with(embedder: Embedder | None, encoding: Encoding | None) -> list[str]:
+    """What decides a model's rows, to follow its classes in the hash of its weights."""
+    record = None if embedder is None or isinstance(embedder.record_, str) else embedder.record_
+    parts = [record, None if encoding is None else encoding.to_json()]
+    return [json.dumps(parts, sort_keys=True)] if any(parts) else []  # as before version 3
 
 
 def _same(x: Array) -> Array:

@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from refimpl import container, disk, protected
 from refimpl.dispatch import Array, to_host
 from refimpl.inputs.ids import Id, request_ids
-from refimpl.linear.head import LinearClassifier, fill_head, head_contents
+from refimpl.linear.head import LinearClassifier, fill_head, hashed_names, head_contents, use_embedder
 from refimpl.removal import admission, audit, ledger, store, updates
 from refimpl.removal.certificate import Certificate, VerificationError, weights_hash
 from refimpl.removal.ledger import Ledger
@@ -120,7 +120,7 @@ class CertifiedModel(LinearClassifier):
         """The hash of the weights as they are now, which their certificate should hold."""
         check_is_fitted(self)
         salt = self.removal_report_.salt
-        return weights_hash(self.classes_.tolist(), (self.coef_, self.intercept_), salt)
+        return weights_hash(hashed_names(self), (self.coef_, self.intercept_), salt)
 
     @property
     def ledger_(self) -> Ledger:
@@ -189,11 +189,14 @@ class CertifiedModel(LinearClassifier):
         *,
         backend: str | None = None,
         signing_key: SigningKey | None = None,
+        embedder: Any = None,
     ) -> Self:
-        """Open a file from `save` or `export`. Its weights are NumPy arrays."""
+        """Open a file from `save` or `export`, as `refimpl.load` does."""
         model = cls()
         model.backend, model.signing_key = backend, signing_key
-        return fill_removable(model, container.read(container.model_file(path)), path)
+        fill_removable(model, container.read(container.model_file(path)), path)
+        use_embedder(model, embedder)
+        return model
 
     @classmethod
     @contextmanager
@@ -203,6 +206,7 @@ class CertifiedModel(LinearClassifier):
         *,
         backend: str | None = None,
         signing_key: SigningKey | None = None,
+        embedder: Any = None,
     ) -> Iterator[Self]:
         """Load a store under its lock, and save it if the block ends with a new certificate.
 
@@ -225,7 +229,7 @@ class CertifiedModel(LinearClassifier):
         with disk.locked(file := container.model_file(path), on_wait):
             # A killed `add` may have left rows that the store lacks, and no request would reach.
             disk.sweep(Path(os.path.realpath(file)).parent)
-            model = cls.load(path, backend=backend)
+            model = cls.load(path, backend=backend, embedder=embedder)
             model._require_rows()
             model._check_hashes(hash_again=False)
             model.signing_key = ledger.signer(model.ledger_, signing_key)

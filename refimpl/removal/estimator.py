@@ -9,9 +9,10 @@ import numpy as np
 from refimpl import checks, container, protected
 from refimpl.accounting.charges import noting_charges, now
 from refimpl.dispatch import Array, known_backend, to_host
-from refimpl.inputs import containers, sparse
+from refimpl.inputs import containers, raw, sparse
 from refimpl.inputs.labels import class_indices, classes_for, classes_in, listed_classes
-from refimpl.linear.head import file_columns
+from refimpl.linear.head import file_columns, head_of
+from refimpl.linear.prediction import hashed_with
 from refimpl.mechanisms.keys import NoiseKey, key_on_stream, require_eager
 from refimpl.removal import admission, ledger, matrix, settings, signatures, store, updates
 from refimpl.removal.certificate import Certificate, Guarantee
@@ -54,6 +55,8 @@ class RemovableClassifier(CertifiedModel):
     class_weight
         A dict from label to the weight of its rows in the loss; any other class gets 1. The weights
         are public, and must not be computed from the rows, so "balanced" is refused.
+    embedder
+        An `Embedder`, or a model's name. `X` may then hold texts or images, in every method.
     perturbation
         For "guo" alone: the scale of the objective's random linear term.
     random_state
@@ -70,6 +73,8 @@ class RemovableClassifier(CertifiedModel):
         Of shapes (classes, width) and (classes,), in the array type, dtype and device of `X`.
     classes_
         The sorted labels, as a NumPy array.
+    embedder_
+        The fitted embedder, or None. The certificates' hash of the weights covers its record.
     removal_report_
         The `guarantee` of the weights, their `class_weight`, and their `certificate_sha256`. An
         export has it too.
@@ -102,6 +107,7 @@ class RemovableClassifier(CertifiedModel):
         mechanism: str = "measured",
         classes: Any = None,
         class_weight: Mapping[Any, float] | None = None,
+        embedder: Any = None,
         perturbation: float = 0.01,
         random_state: int | None = None,
         backend: str | None = None,
@@ -115,6 +121,7 @@ class RemovableClassifier(CertifiedModel):
         self.mechanism = mechanism
         self.classes = classes
         self.class_weight = class_weight
+        self.embedder = embedder
         self.perturbation = perturbation
         self.random_state = random_state
         self.backend = backend
@@ -143,8 +150,9 @@ class RemovableClassifier(CertifiedModel):
             Start a new ledger, which is tied to no file. A forgotten id is still refused.
         """
         guarantee = self._check_settings()
-        x, labels = admission.checked_rows(X, y)
-        layout = containers.layout(X, x)
+        embedder = raw.own_embedder(self.embedder)
+        X = X if embedder is None else raw.unmistakable(X)
+        x, labels = admission.checked_rows(raw.stand_in(X, embedder), y)
         if (listed := listed_classes(self.classes)) is None:
             classes = classes_in(labels)
         else:
@@ -156,6 +164,10 @@ class RemovableClassifier(CertifiedModel):
             pairs = settings.weight_pairs(self.class_weight, classes, earlier)
             entries, numbered = admission.continued_ledger(old, names, ids is None, overwrite)
             pending, key = self._pending("fit", entries, signing_key), self._key(len(entries))
+            if (vectors := raw.embedded(X, embedder)) is not X:
+                X = x = containers.features(vectors)
+            raw.require_record(embedder, x.shape[1])
+            layout = containers.layout(X, x)
             if not (is_sparse := sparse.is_sparse(X)):  # before the copy
                 require_room(to_host(x), len(classes), guarantee)
             values = matrix.copy_of(x, is_sparse)
@@ -166,9 +178,11 @@ class RemovableClassifier(CertifiedModel):
             report = RemovalReport(guarantee, listed is not None, "", b"", pairs)
             state = RemovalState(rows, b"", entries, 0.0, index_ignored, numbered)
             like = sparse.expanded(x[:1]) if isinstance(x, sparse.CompressedRows) else x
-            update = updates.new_weights(pending, report, state, classes, key, like, self.backend)
+            update = updates.new_weights(
+                pending, report, state, classes, key, like, self.backend, hashed_with(embedder, None)
+            )
             carried = self._carried_over(state, layout, overwrite)
-            self._adopt(classes, layout)
+            self._adopt(classes, layout, embedder)
             self.__dict__.update(update, **carried)
         return self
 
@@ -213,12 +227,16 @@ class RemovableClassifier(CertifiedModel):
         with self._lock:
             state, report = self._require_rows(), self.removal_report_
             pending = self._pending("add", state.ledger, signing_key)
-            x, labels = admission.checked_rows(X, y)
-            self._check_layout(X, x)
+            embedder = head_of(self).embedder
+            X = X if embedder is None else raw.unmistakable(X)
+            x, labels = admission.checked_rows(raw.stand_in(X, embedder), y)
             is_public = report.classes_public
             classes = admission.widened_classes(self.classes_, new_classes, labels, is_public)
             indices = class_indices(labels, classes)
             names, back, index_ignored = admission.added_ids(ids, X, y, x, state, returning, exact)
+            if (vectors := raw.embedded(X, embedder)) is not X:
+                X = x = containers.features(vectors)
+            self._check_layout(X, x)
             rows = self._relabelled(state.rows, self.classes_, classes)
             values = matrix.copy_of(x, sparse.is_sparse(rows.x), rows.x.dtype)
             if not again:
@@ -285,7 +303,8 @@ class RemovableClassifier(CertifiedModel):
         estimator
             A `PrivateClassifier`, of which a fitted clone is returned. The ids are its groups,
             unless they are row numbers. If it has no `classes`, it takes those that this model was
-            given. Its budget also pays for the earlier private models, if it has not yet.
+            given. It takes this model's embedder. Its budget also pays for the earlier private
+            models, if it has not yet.
         public
             As in `PrivateClassifier.fit`.
 
@@ -335,6 +354,7 @@ class RemovableClassifier(CertifiedModel):
         known_backend(self.backend)
         self._key(number=0)
         ledger.signer((), self.signing_key)
+        raw.own_embedder(self.embedder)
         settings.check_class_weight(self.class_weight)
         return settings.linear_head_guarantee(**{n: getattr(self, n) for n in store.SETTINGS})
 
@@ -375,7 +395,7 @@ class RemovableClassifier(CertifiedModel):
         self, pending: PendingEntry, state: RemovalState, labelled: Array, removed: Array = None
     ) -> None:
         """Solve on the rows of `state`, whose labels count the classes `labelled`, and publish."""
-        report, last = self.removal_report_, state.ledger[-1]
+        report, last, head = self.removal_report_, state.ledger[-1], head_of(self)
         if self._solver is None:  # from a file, whose changed rows a certificate would make sound
             self._require_rows().check()
             check_certificate(last, {})
@@ -396,6 +416,7 @@ class RemovableClassifier(CertifiedModel):
             self._key(number=len(state.ledger)),
             self.coef_,
             self.backend,
+            hashed_with(head.embedder, head.encoding),
             start=start,
             solver=self._solver,
             removed=removed,

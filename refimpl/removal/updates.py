@@ -17,7 +17,8 @@ from refimpl.accounting.budget import StoreBudget
 from refimpl.dispatch import Array, give_back, result_dtype, to_host
 from refimpl.dispatch.devices import replicated
 from refimpl.inputs.ids import aliases
-from refimpl.linear.head import check_settings, file_columns
+from refimpl.inputs.raw import in_place_of
+from refimpl.linear.head import check_settings, file_columns, hashed_names, head_of
 from refimpl.mechanisms.keys import NoiseKey
 from refimpl.removal import publication, usefulness
 from refimpl.removal.certificate import (
@@ -44,6 +45,7 @@ def new_weights(
     key: NoiseKey,
     like: Array,
     backend_name: str | None,
+    reading: list[str],
     *,
     start: Callable[[Array], Array] = lambda zeros: zeros,
     solver: Any = None,
@@ -51,7 +53,7 @@ def new_weights(
 ) -> dict[str, Any]:
     """Solve on the rows of `state`, add the noise, and certify weights of the type of `like`.
 
-    `solve_request` describes the last three arguments.
+    `reading` is from `hashed_with`. `solve_request` describes the last three arguments.
     """
     guarantee, c = report.guarantee, weight_vector(report.class_weight, classes)
     dtype, shape = result_dtype(like), (len(classes), state.rows.x.shape[1] + 1)
@@ -85,7 +87,7 @@ def new_weights(
             solver.w,
             key,
             finfo=finfo,
-            names=classes.tolist(),
+            names=classes.tolist() + reading,
             to_weights=to_weights,
             hash_rows=rows.commitment,
             class_weight=report.class_weight,
@@ -124,6 +126,8 @@ def private_clone(estimator: Any, model: Any, state: RemovalState) -> Any:
             "know of this one; name the budget, with --budget or budget="
         )
     private = clone(estimator)
+    if (embedder := head_of(model).embedder) is not None:
+        private.embedder = in_place_of(embedder, private.embedder)
     if private.classes is None and model.removal_report_.classes_public:
         private.classes = model.classes_
     if private.unit is None and state.numbered:
@@ -179,7 +183,7 @@ def new_private_model(
 
 def private_hash(private: Any) -> str:
     """It needs no salt, since the weights are private."""
-    return weights_hash(private.classes_.tolist(), (private.coef_, private.intercept_))
+    return weights_hash(hashed_names(private), (private.coef_, private.intercept_))
 
 
 def _records(

@@ -16,7 +16,7 @@ from refimpl.accounting import Budget, gaussian_epsilon
 from refimpl.accounting.charges import PrivacyLeakWarning, noting_charges
 from refimpl.inputs.batches import Batch
 from refimpl.inputs.labels import FROM_LABELS, by_label
-from refimpl.linear.head import LinearModel, fill_head, head_contents
+from refimpl.linear.head import LinearModel, fill_head, head_contents, use_embedder
 from refimpl.mechanisms.keys import require_eager
 from refimpl.training.evaluation import PrivateScoreMixin
 from refimpl.training.fit import FitResult, FitSettings, Folder, run
@@ -59,14 +59,13 @@ class PrivateModel(LinearModel):
         return super().__sklearn_clone__()
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], *, backend: str | None = None) -> Self:
-        """Open a saved model. Its weights are NumPy arrays, and it predicts on any array type."""
-        return into_model(cls(backend=backend), container.read(path))
-
-    def _check_settings(self) -> FitSettings:
-        names = {field.name for field in fields(FitSettings)}
-        own = {name: value for name, value in vars(self).items() if name in names}
-        return FitSettings(**own, numeric=not is_classifier(self))
+    def load(
+        cls, path: str | os.PathLike[str], *, backend: str | None = None, embedder: Any = None
+    ) -> Self:
+        """Open a saved model, as `refimpl.load` does. It predicts on any array type."""
+        model = into_model(cls(backend=backend), container.read(path))
+        use_embedder(model, embedder)
+        return model
 
     def _fit(
         self,
@@ -134,6 +133,11 @@ class PrivateClassifier(PrivateScoreMixin, PrivateModel):
         "balanced", or a dict of public weights by label. A class's predicted odds are multiplied
         by its weight, which "balanced" takes from noisy counts. Either warns of classes that are
         too small to learn.
+    embedder
+        An `Embedder`, or a model's name. `X` may then hold texts or images, in every method.
+    class_names
+        With an embedder of texts, the method "auto" takes the name of each of `classes` as a
+        public example of it. False turns that off.
     progress
         Show a progress bar on long fits.
     check_scales
@@ -147,6 +151,8 @@ class PrivateClassifier(PrivateScoreMixin, PrivateModel):
         The sorted labels, as a NumPy array. With several labels a row, the names of the columns.
     multilabel_
         Whether it was fitted with several labels a row.
+    embedder_
+        The fitted embedder, or None. The saved model holds its record, and refuses other weights.
     privacy_report_
         The guarantee, and every release behind it.
 
@@ -175,6 +181,8 @@ class PrivateClassifier(PrivateScoreMixin, PrivateModel):
         backend: str | None = None,
         steps: int | None = None,
         class_weight: Any = None,
+        embedder: Any = None,
+        class_names: bool = True,
         progress: bool = False,
         check_scales: bool = True,
     ) -> None:
@@ -188,6 +196,8 @@ class PrivateClassifier(PrivateScoreMixin, PrivateModel):
         self.backend = backend
         self.steps = steps
         self.class_weight = class_weight
+        self.embedder = embedder
+        self.class_names = class_names
         self.progress = progress
         self.check_scales = check_scales
 
