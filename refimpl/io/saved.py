@@ -10,8 +10,8 @@ from refimpl.linear.prediction import KINDS, Head
 _ONNX_START = b"\x08\x07\x12\x07refimpl"  # the IR version and the producer
 
 
-def load(path: str | os.PathLike[str], *, backend: str | None = None) -> Any:
-    """Return the classifier, encoder or codebook that refimpl saved. Nothing is unpickled or run.
+def load(path: str | os.PathLike[str], *, backend: str | None = None, embedder: Any = None) -> Any:
+    """Return the model, encoder or codebook that refimpl saved. Nothing is unpickled or run.
 
     A codebook comes without an ε, since its file may be the host's: assign your own.
 
@@ -21,6 +21,9 @@ def load(path: str | os.PathLike[str], *, backend: str | None = None) -> Any:
         The file, or the folder of a store from `refimpl train --removable`.
     backend
         "numpy", "torch" or "jax" fixes where the object computes. It takes any array type.
+    embedder
+        The folder of a copy of the model's embedder, or an `Embedder` with its own device or
+        progress bar. Weights other than those that the model was trained with are refused.
 
     Examples
     --------
@@ -29,7 +32,14 @@ def load(path: str | os.PathLike[str], *, backend: str | None = None) -> Any:
     >>> refimpl.load("encoder.safetensors").dim
     4
     """
-    return from_contents(read(path), path, backend)
+    found = from_contents(contents := read(path), path, backend)
+    if embedder is not None:
+        from refimpl.linear.head import use_embedder
+
+        if contents.kind not in KINDS:
+            raise ValueError(f"{path} holds a {contents.kind}, which takes no embedder here")
+        use_embedder(found, embedder)
+    return found
 
 
 def read(path: str | os.PathLike[str]) -> container.Contents:

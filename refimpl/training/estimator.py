@@ -20,7 +20,6 @@ from refimpl.linear.head import LinearModel, fill_head, head_contents, use_embed
 from refimpl.mechanisms.keys import require_eager
 from refimpl.training.evaluation import PrivateScoreMixin
 from refimpl.training.fit import FitResult, FitSettings, Folder, run
-from refimpl.training.public import PublicExamples
 from refimpl.training.report import PrivacyReport, Release
 
 KIND = "PrivateClassifier"
@@ -80,10 +79,10 @@ class PrivateModel(LinearModel):
         if distributed not in (None, "torch", "jax"):
             raise ValueError(f"distributed must be 'torch' or 'jax', not {distributed!r}")
         require_eager()
-        examples = None if public is None else PublicExamples.of(public)
-        found = run(settings, given, examples, checkpoint, scratch, distributed)
+        found = run(settings, given, public, checkpoint, scratch, distributed)
         self.coef_, self.intercept_ = found.coef, found.intercept
-        self._adopt(found.survey.classes if is_classifier(self) else None, found.layout)
+        classes = found.survey.classes if is_classifier(self) else None
+        self._adopt(classes, found.layout, found.embedder)
         self.privacy_report_ = found.report
         _warn_of_large_delta(found.report, found.fewest_people)
         return found
@@ -220,7 +219,7 @@ class PrivateClassifier(PrivateScoreMixin, PrivateModel):
         ----------
         X
             A matrix, which may be sparse, a memory map or a sharded `jax.Array`, or a column of
-            vectors. Or batches `(x, y)` or `(x, y, groups)`, from an iterable or from a function
+            vectors, texts or images. Or batches `(x, y)` or `(x, y, groups)`, from an iterable or from a function
             that returns one: every pass must give the same rows in the same order.
         y
             A label for each row, unless the batches bring them. Or a matrix of zeros and ones with
@@ -228,7 +227,7 @@ class PrivateClassifier(PrivateScoreMixin, PrivateModel):
         groups
             A person's id for each row. The guarantee then covers all of a person's rows together.
         public
-            `(X, y)`: examples that need no privacy, such as each class's embedded name. They may
+            `(X, y)`: examples that need no privacy, such as descriptions of the classes. They may
             cover only some classes. The model can reveal them, so rows of `X` are refused.
             `refimpl.WithNames(X, y)` says that they are names, which anyone may have
             typed. Only the method "auto" takes them.
@@ -236,7 +235,8 @@ class PrivateClassifier(PrivateScoreMixin, PrivateModel):
             A folder that records each release. The same call goes on from it after an
             interruption. It holds a hash of the rows, so keep it as private as they are.
         scratch
-            A folder for nameless copies of batched rows, so that `X` is read only once.
+            A folder for nameless copies of batched rows, so that `X` is read only once. Without
+            it, the vectors of texts and images are kept in memory.
         distributed
             "torch" or "jax": every worker of that engine makes this call, with its own rows.
         """

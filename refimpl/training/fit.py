@@ -28,11 +28,13 @@ from refimpl.dispatch import (
     sharding_of,
 )
 from refimpl.dispatch.uploads import without_mesh
-from refimpl.inputs import labels
+from refimpl.embedding import Embedder
+from refimpl.inputs import labels, raw
 from refimpl.inputs.batches import Batch
 from refimpl.inputs.units import require_like_units
 from refimpl.mechanisms.keys import NoiseKey
 from refimpl.mechanisms.releases import Rehearsal
+from refimpl.training import embedded
 from refimpl.training.checkpoint import Checkpoint, open_checkpoint
 from refimpl.training.delta import DEFAULT_DELTA, CountingAccountant, Target, default_delta
 from refimpl.training.noise_source import NoiseSource, arrange_payment
@@ -69,6 +71,8 @@ class FitSettings:
     steps: int | None = None
     class_weight: Any = None
     check_scales: bool = False
+    embedder: Any = None
+    class_names: bool = False
     numeric: bool = False
     """Whether `y` holds a regression's targets."""
 
@@ -89,12 +93,13 @@ class FitSettings:
             checks.integer("random_state", self.random_state, minimum=0)
         check_budget(self.budget)
         known_backend(self.backend)
+        raw.own_embedder(self.embedder)
 
     @property
     def algorithm(self) -> str:
         return REGRESSION if self.numeric else self.method
 
-    def facts(self, public: PublicExamples | None) -> dict[str, Any]:
+    def facts(self) -> dict[str, Any]:
         """What every worker, and a fit that resumes, must share. A checkpoint records these."""
         weights = self.class_weight
         if isinstance(weights, Mapping):
@@ -108,7 +113,6 @@ class FitSettings:
             "seeded": self.random_state is not None,
             "classes_public": labels.is_listed(self.classes),
             "class_weight": weights,
-            "public_examples": None if public is None else public.digest(),
         }
 
 
@@ -124,24 +128,27 @@ class FitResult(NamedTuple):
     """The classes that noisy counts show to be too small to learn."""
     link: Array | None = None
     """A regression's. Its weights are then on the host, in float64, as this is."""
+    embedder: Embedder | None = None
 
 
 def run(
     settings: FitSettings,
     given: Batch,
-    public: PublicExamples | None,
+    given_examples: Any,
     checkpoint_folder: Folder,
     scratch_folder: Folder,
     engine: str | None,
 ) -> FitResult:
     """Every worker calls this with its own rows. Nothing is spent before step 5."""
-    facts, classes = settings.facts(public), labels.listed_classes(settings.classes)
+    facts, classes = settings.facts(), labels.listed_classes(settings.classes)
     seed = None if settings.random_state is None else int(settings.random_state)
     sharded, workers = sharding_of(given.x), workers_for(given.x, engine)
     workers.agree(epsilon=float(settings.epsilon), delta=settings.delta and float(settings.delta))
     workers.agree(
         **facts, classes=None if classes is None else classes.tolist(), unit=settings.unit
     )
+    embedder = raw.own_embedder(settings.embedder, settings.progress)
+    given = given if embedder is None else given._replace(x=raw.unmistakable(given.x))
     with ExitStack() as stack:
         threads = stack.enter_context(closing(Threads()))
         if sharded is not None:
@@ -165,9 +172,21 @@ def run(
         # 2. Read the rows once, and check them. Methods with width × width matrices gain nothing
         # from sparse rows, and before format version 3 a fit made them dense.
         keep_sparse = settings.method in ("auto", "adam") and not is_old
-        rules = {"unit": settings.unit, "keep_sparse": keep_sparse, "numeric": settings.numeric}
+        rules: dict[str, Any] = {"unit": settings.unit, "keep_sparse": keep_sparse, "numeric": settings.numeric}
+        with workers.together():
+            if embedder is not None:
+                embedded.check_first(given, embedder, classes, scratch_folder is None, **rules)
+                rules["prepare"] = embedded.once(embedder, keeps=scratch_folder is None)
+            public = None if given_examples is None else PublicExamples.of(given_examples, embedder)
         sources = open_sources(given, workers, scratch, **rules)
         survey = _first_pass(settings, sources, classes, public, payment, target, resumes, workers)
+        if embedder is not None:
+            embedded.share(embedder, survey.width, workers)
+            is_named = settings.class_names and survey.form["labels"] == "strings"
+            names = classes if is_named and settings.method == "auto" else None
+            public = embedded.examples(public, names, embedder, checkpoint, workers)
+        facts["public_examples"] = None if public is None else public.digest()
+        workers.agree(public_examples=facts["public_examples"])
         with workers.together():
             order = _class_order(settings, survey)
             options = _options(settings, survey, order, public, is_old, workers)
@@ -227,7 +246,7 @@ def run(
     layout = reader.layout or {"n_features_in_": survey.width}  # a worker may have no rows
     too_small = [] if settings.numeric else survey.classes[head.too_small[order]].tolist()
     fewest = accountant.fewest_people
-    return FitResult(coef, intercept, survey, layout, report, fewest, too_small, link)
+    return FitResult(coef, intercept, survey, layout, report, fewest, too_small, link, embedder)
 
 
 def _target(settings: FitSettings, checkpoint: Checkpoint | None, workers: ProcessGroup) -> Target:

@@ -11,7 +11,8 @@ from scipy.stats import hypergeom
 
 from refimpl import checks
 from refimpl.dispatch import Array, to_host
-from refimpl.inputs import containers, ids
+from refimpl.embedding import Embedder
+from refimpl.inputs import containers, ids, raw
 from refimpl.inputs.batches import Batch, checked, joined, raw_batches
 from refimpl.inputs.labels import class_indices, has_names, require_no_names
 from refimpl.inputs.sparse import CompressedRows
@@ -72,11 +73,15 @@ class PublicExamples:
     names: int
 
     @classmethod
-    def of(cls, public: Any) -> "PublicExamples":
+    def of(cls, public: Any, embedder: Embedder | None = None) -> "PublicExamples":
         if not isinstance(public, list | tuple) or len(public) != 2:
             raise TypeError("public must be a pair (X, y) of rows that need no privacy")
         try:
-            batches = [checked(batch, first) for first, batch in raw_batches(*public)]
+            X = public[0] if embedder is None else raw.unmistakable(public[0])
+            batches = []
+            for first, batch in raw_batches(X, public[1]):
+                ids.require_aligned(X=batch.x, y=batch.y)
+                batches.append(checked(batch._replace(x=raw.embedded(batch.x, embedder)), first))
             x, y, _ = joined([batch._replace(x=to_host(batch.x)) for batch in batches])
         except (TypeError, ValueError) as error:
             raise type(error)(f"in the public examples, {error}") from error
