@@ -137,12 +137,15 @@ class Head:
     def is_binary(self) -> bool:
         return self.coef.shape[0] == 2 and not self.multilabel
 
-    def rows(self, X: Any, first_row: int = 0) -> Array:
-        """One batch as a matrix that `coef` fits. It may hold a NaN, unless it is a table's."""
+    def rows(self, X: Any, first_row: int = 0, quickly: bool = False) -> Array:
+        """One batch as a matrix that `coef` fits. It may hold a NaN, unless it is a table's.
+
+        With `quickly`, a row's last bits may depend on how many there are.
+        """
         if self.embedder is not None and not (self.encoding and self.encoding.schema.texts):
             X = raw.embedded(X, self.embedder)
         if self.encoding is not None:
-            return self._encoded(X, self.encoding)
+            return self._encoded(X, self.encoding, quickly)
         x = X if is_plain(X) else containers.matrix(X, first_row)
         self.check_layout(X, x)
         return x
@@ -219,12 +222,12 @@ class Head:
                 f"X has {found} features, but {self.kind} is expecting {wanted} features as input."
             )
 
-    def _encoded(self, X: Any, encoding: Encoding) -> Array:
+    def _encoded(self, X: Any, encoding: Encoding, quickly: bool) -> Array:
         is_foreign = containers.is_foreign_array(X)
         if is_foreign or (isinstance(X, np.ndarray) and X.dtype.kind in "biuf"):
             X = X if is_plain(X) else containers.matrix(X)
             self._require_width(X.shape[1], len(encoding.columns))
-            features = numeric_features(encoding)
+            features = quickly and numeric_features(encoding)
             if features and not is_foreign and len(X) <= _FEW:
                 return features.rows(X).astype(np.float32)
             if features and under_tracer(X):
@@ -261,7 +264,7 @@ class Head:
         """`finish` of each block's scores, or of their `lead`, in the array type of `X`."""
 
         def on_device(given: Any, first: int) -> Array:
-            x = self.rows(given, first)
+            x = self.rows(given, first, quickly=True)
             if is_plain(x, self.backend):  # on one row, what follows would take the longest
                 result = self._in_blocks(x, finish, first, lead, _same)
             else:

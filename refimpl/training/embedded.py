@@ -11,6 +11,7 @@ from refimpl.embedding import Embedder
 from refimpl.inputs import containers, labels, raw
 from refimpl.inputs.batches import Batch, CheckedBatches, is_stream
 from refimpl.inputs.spelling import number
+from refimpl.linear.prediction import Head
 from refimpl.training.checkpoint import Checkpoint
 from refimpl.training.public import PublicExamples, WithNames
 
@@ -30,6 +31,15 @@ def check_first(
         if classes is not None and batch.y.ndim == 1:
             known = labels.classes_for(classes, batch.y.dtype.kind == "U")
             labels.class_indices(batch.y, known, first_row)
+
+
+def rows_to_score(head: Head, given: Batch, **rules: Any) -> CheckedBatches:
+    """A private evaluation's one pass, with texts, images and tables as the head's rows."""
+    if head.embedder is not None:
+        given = given._replace(x=raw.unmistakable(given.x))
+        classes = None if head.multilabel else head.classes
+        check_first(given, head.embedder, classes, False, call="private_score", **rules)
+    return CheckedBatches(*given, call="private_score", prepare=head.rows, **rules)
 
 
 def once(embedder: Embedder, keeps: bool) -> Callable[[Any, int], Any]:

@@ -66,6 +66,11 @@ class PrivateModel(LinearModel):
         use_embedder(model, embedder)
         return model
 
+    def _check_settings(self) -> FitSettings:
+        names = {field.name for field in fields(FitSettings)}
+        own = {name: value for name, value in vars(self).items() if name in names}
+        return FitSettings(**own, numeric=not is_classifier(self))
+
     def _fit(
         self,
         settings: FitSettings,

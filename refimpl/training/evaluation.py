@@ -14,11 +14,12 @@ from refimpl.accounting.budget import check_budget
 from refimpl.accounting.charges import check_unit, noting_charges
 from refimpl.dispatch import Array, to_host
 from refimpl.inputs import ids
-from refimpl.inputs.batches import CheckedBatches
+from refimpl.inputs.batches import Batch
 from refimpl.inputs.labels import class_indices
-from refimpl.linear.head import LinearClassifier, is_multilabel
+from refimpl.linear.head import LinearClassifier, head_of, is_multilabel
 from refimpl.mechanisms.keys import key_on_stream, require_eager
 from refimpl.training.delta import CountingAccountant, Target, default_delta
+from refimpl.training.embedded import rows_to_score
 from refimpl.training.noise_source import NoiseSource, arrange_payment
 from refimpl.training.report import PrivacyReport, PrivateScore
 from refimpl.training.score_tables import Outcomes, Scoring
@@ -133,13 +134,12 @@ class PrivateScoreMixin(LinearClassifier):
     def _outcomes(self, X: Any, y: Any, groups: Any, unit: str | None) -> Outcomes:
         """The one pass over the rows. It checks them all, before there is any noise."""
         head = ExactHead(to_host(self.coef_), to_host(self.intercept_), is_multilabel(self))
-        reader = CheckedBatches(X, y, groups, unit=unit or self.unit, call="private_score")
+        reader = rows_to_score(head_of(self), Batch(X, y, groups), unit=unit or self.unit)
         parts: list[tuple[Array, Array, Array]] = []
         people: list[Array] = []
         numbers: dict[Any, int] = {}
         for first_row, batch in reader:
             if not parts:
-                self._check_layout(reader.named, batch.x)
                 if batch.y.ndim != 1 and not is_multilabel(self):
                     raise ValueError(f"y should be a 1d array of labels, not {batch.y.shape}")
                 if unit is None and self.privacy_report_.unit == "group" and batch.groups is None:
