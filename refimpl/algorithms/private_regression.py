@@ -31,15 +31,22 @@ REACH        = 1.5
 OCTAVES      = 32
 STANDS_OUT   = 4.0
 EXPLAINED    = 0.5
-MOMENTUM     = 0.5
-DAMPING      = 0.5
+MOMENTUM     = 0.85
+DAMPING      = 0.35
 HIDDEN       = 0.25
 CLIPPED      = 3.0
 MOST_CLIPPED = 0.4
 LEAST_SLOPE  = 0.25
 SPAN         = 3.0
-ROUNDS       = 8
+ROUNDS       = 24
 STAGES       = 4
+GRAM_FROM=15
+STAGE_FROM=2
+RATE=2
+LAST=2
+FLOOR=.5
+TILTS=(0,.5,1)
+FINAL=.5
 # fmt: on
 
 
@@ -55,8 +62,10 @@ class Sizes(NamedTuple):
     """Noisy counts of people, by the power of two of their error."""
 
     counts: Array
+    noise: float
 
     def passed_by(self, people: float) -> float:
+        people = max(people, min(2 * self.noise, self.counts.sum() / 8))
         above = np.cumsum(self.counts[::-1]) + 1e-9 * np.arange(OCTAVES)
         return float(2 ** np.interp(people, [0, *above], OCTAVES / 2 - np.arange(OCTAVES + 1)))
 
@@ -73,24 +82,24 @@ def fit(rows: Rows, accountant: Accountant, options: Options) -> Regression:
     rows = InUnits(rows, units)
 
     sums, spread = release_centre(rows, accountant, people)
-    sums = RowSums(rows, sums.centre, INTERCEPT * spread)
     share = share_for(accountant, people / 50, 0.02)
-    length = float(accountant.release("length", sums.distances(2 * spread), 2 * spread, share))
-    length = min(max(length / people, spread / 4), 2 * spread)
+    length = float(accountant.release("length", sums.distances(1.5 * spread), 1.5 * spread, share))
+    length = min(max(length / people, spread / 8), 1.5 * spread)
+    sums = RowSums(rows, sums.centre, INTERCEPT * length)
 
     signal = signal_of(people, 1, rows.width, accountant.mu)
     spectrum = None
-    if whitens(signal, rows.sparse):
+    if signal > GRAM_FROM:
         values, vectors, edge = release_spectrum(rows, sums, accountant, people, GRAM_SHARE)
         spectrum = Spectrum(values, to_host(vectors).astype(np.float64), edge)
     solver = Solver(sums, accountant, people, length, spectrum, rows.width)
 
-    stages = int(np.clip(math.log(max(signal, 1) / 12, 3), 1, STAGES))
-    rounds = int(np.clip(math.sqrt(signal), 2, ROUNDS))
+    stages = int(np.clip(math.log(max(signal, 1) / rows.width**.5 / STAGE_FROM, 3), 1, STAGES))
+    rounds = int(np.clip(math.sqrt(signal) * RATE, 1, ROUNDS / stages**.5))
     knots = 1 + 2 * int(np.clip(math.sqrt(people * accountant.mu) / 10, 1, 8))
     link_share = float(np.clip(30 / (people * accountant.mu), *LINK_SHARES))
     for stage in options.track(range(stages)):
-        share = accountant.remaining * (1 if stage == stages - 1 else 1 / (stages - stage + 1))
+        share = accountant.remaining * (1 if stage == stages - 1 else 1 / (stages - stage + LAST))
         solver.descend(rounds, share * (1 - link_share), stages > 1)
         solver.relink(knots, share * link_share, stages > 1, stage == stages - 1)
 
@@ -137,7 +146,7 @@ class Solver:
         self.sums, self.accountant, self.people, self.length = sums, accountant, people, length
         self.spectrum = spectrum or Spectrum(np.full(width, people / width), None, people * 0.6)
         self.w, self.link = np.zeros(width), Link(-1.0, 2.0, np.array([-1.0, 1.0]), np.ones(2))
-        self.sizes = Sizes(np.eye(OCTAVES)[OCTAVES // 2 - 1 : OCTAVES // 2 + 1].sum(axis=0) * people / 2)
+        self.sizes = Sizes(np.eye(OCTAVES)[OCTAVES // 2 - 1 : OCTAVES // 2 + 1].sum(axis=0) * people / 2, people)
         self.measure(self.link, share_for(accountant, people / 300, 0.04))
         self.variance = self.sizes.mean_square(self.sizes.passed_by(people / 200 + 3))
         self.is_fresh = True
@@ -146,7 +155,7 @@ class Solver:
         exact = self.sums.error_sizes(self.w, link, OCTAVES)
         counts = self.accountant.release("error sizes", exact, 1.0, share)
         if (kept := standing_out(counts, self.accountant.scale(1.0, share))).any():
-            self.sizes = Sizes(kept)
+            self.sizes = Sizes(kept, self.accountant.scale(1.0, share))
 
     def turn(self, v, back=False):
         vectors = self.spectrum.vectors
@@ -168,17 +177,34 @@ class Solver:
         ridge = ridge_at(self.sizes.passed_by(people / 10))
         harm = noise * math.sqrt(np.sum(values / (values + ridge) ** 2) / people)
         clipped = min(CLIPPED * harm * people + 5, MOST_CLIPPED * people)
-        clip, inside = self.sizes.passed_by(clipped), max(1 - clipped / people, 0.5)
+        rms = math.sqrt(self.sizes.mean_square(self.sizes.passed_by(people / 200 + 3)))
+        clip, inside = max(self.sizes.passed_by(clipped), FLOOR * rms), 1 - clipped / people
         ridge = ridge_at(clip) / inside
         z = self.turn(self.w * self.length)
-        step, tail = np.zeros_like(z), []
+        momentum = np.minimum((1 - np.sqrt((values + ridge) / (values + ridge + DAMPING * edge))) ** 2, MOMENTUM)
+        step, zs, gs = np.zeros_like(z), [], []
         for _ in range(rounds):
             w = self.turn(z, True) / self.length
             exact = self.sums.error_gradient(w, self.link, clip, REACH * self.length)
             g = self.turn(accountant.release("gradient", exact, clip, share / rounds))
-            step = MOMENTUM * step + (g - ridge * z) / (values + ridge + DAMPING * edge)
-            tail.append(z := z + step)
-        self.z = np.mean(tail[rounds // 4 :], axis=0)
+            zs.append(z); gs.append(g)
+            step = momentum * step + (g - ridge * z) / (values + ridge + DAMPING * edge)
+            z = z + step
+        weights = np.minimum(np.arange(1, rounds + 1), rounds / 3) ** 2
+        z, g = np.average(zs, 0, weights), np.average(gs, 0, weights) / inside
+        own = ((clip * noise) ** 2 + self.sizes.mean_square(clip) * seen) / inside**2
+        b = g + seen * z
+        priors = []
+        for tilt in TILTS:
+            shape = seen**-tilt
+            shape *= self.variance * people / np.sum(shape * seen)
+            priors += [shape * part for part in 2.0 ** -np.arange(10)]
+        priors = np.array(priors)
+        total = priors * seen**2 + own
+        evidence = -np.sum(b**2 / total + np.log(total), axis=1) / 2
+        ridges = own / seen / priors
+        fits = z + (g - ridges * z) / (values + ridges + FINAL * edge)
+        self.z = np.average(fits, 0, np.exp(evidence - evidence.max()))
         self.w = self.turn(self.z, True) / self.length
 
     def relink(self, count, share, measures, is_last):
@@ -209,19 +235,20 @@ class Solver:
 def smoothed(places, values, near, near_noise, errors, noise, square, variance, people):
     bell = np.exp(-(places**2) / 2)
     bell *= people / bell.sum()
-    near = np.maximum(near + (bell - near) * near_noise**2 / (near_noise**2 + (bell / 2 + people / 100) ** 2), 0)
+    near = np.maximum(near + (bell - near) * near_noise**2 / (near_noise**2 + (bell / 2 + people / 100) ** 2), near_noise)
     between = np.minimum(near[1:], near[:-1]) / 6
     gram = np.diag(near - np.r_[0, between] - np.r_[between, 0]) + np.diag(between, 1) + np.diag(between, -1)
-    seen, own = errors + gram @ values, np.diag(noise**2 + square * near * 2 / 3)
+    seen, own = errors, np.diag(noise**2 + square * near * 2 / 3)
     inner = places[1:-1]
     bends = np.maximum((places[:, None] - inner) * np.where(inner < 0, -1, 1), 0) * math.sqrt(places[1] - places[0])
     fits, evidence = [], []
-    for slope, bend in [(0, 0), *((s, s * b) for s in (0.1, 0.3, 0.8) for b in (0, 0.1, 0.5))]:
-        prior = variance * (1 + slope**2 * np.outer(places, places) + bend**2 * bends @ bends.T)
+    size = min((values[-1] - values[0]) / (2 * places[-1]), 2 * square**.5)
+    for slope, bend in [(s, b) for s in (0.1, 0.3, 1.0) for b in (0, 0.1, 0.3, 1)]:
+        prior = variance + size**2 * (slope**2 * np.outer(places, places) + bend**2 * bends @ bends.T)
         spread = gram @ prior @ gram + own
         weights = np.linalg.solve(spread, seen)
         fits.append(prior @ gram @ weights)
         evidence.append(-(seen @ weights + np.linalg.slogdet(spread)[1]) / 2)
-    values = np.average(fits, axis=0, weights=np.exp(evidence - np.max(evidence)))
+    values = values + np.average(fits, axis=0, weights=np.exp(evidence - np.max(evidence)))
     half = len(values) // 2
     return np.r_[np.minimum.accumulate(values[half::-1])[:0:-1], np.maximum.accumulate(values[half:])]
