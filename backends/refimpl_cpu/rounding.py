@@ -45,7 +45,7 @@ def round_rows(
     x: Array, centre: Array, feature: float, whitener: Array | None, radius: float | None = None
 ) -> tuple[Array, Array]:
     if isinstance(x, CompressedRows):  # which are never whitened
-        return sparse.round_rows(x, centre, feature)
+        return sparse.round_rows(x, centre, feature, radius or 0.0)
     rows, width = len(x), x.shape[1] + 1
     if x.dtype == np.float64:
         _narrow(x, radius or 0.0, x := np.empty(x.shape, np.float32))

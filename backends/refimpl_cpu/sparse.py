@@ -11,12 +11,14 @@ from refimpl_cpu.compiler import loop, reads, writes
 from refimpl_cpu.vectors import LANES, integers, load, row_major, store
 
 
-def round_rows(x: CompressedRows, centre: Array, feature: float) -> tuple[CompressedRows, Array]:
+def round_rows(
+    x: CompressedRows, centre: Array, feature: float, radius: float
+) -> tuple[CompressedRows, Array]:
     """A row gains the centre's non-zeros, of which an algorithm leaves sparse rows few."""
     units = scipy.sparse.csr_array(x.matrix, dtype=np.float64, copy=True)
     units.resize(len(x), x.shape[1] + 1)
-    units.data /= _by_entry(units, np.maximum(_peaks(units), np.finfo(np.float64).tiny))
-    units.data /= _by_entry(units, np.maximum(_norms(units), 1e-300))
+    units.data /= _by_entry(units, np.maximum(_peaks(units), radius or np.finfo(np.float64).tiny))
+    units.data /= _by_entry(units, np.maximum(_norms(units), 1 if radius else 1e-300))
     shift = scipy.sparse.csr_array(np.append(-centre, np.float32(feature))[None])
     seen = units + shift[np.zeros(len(x), np.intp)]
     lengths, peaks = np.maximum(_norms(seen), 1e-15), np.maximum(_peaks(seen), 1e-15)

@@ -1,10 +1,44 @@
-"""`PrivateRegressor`: one noisy Gram matrix, rounds of clipped errors, and a monotone link."""
+"""`PrivateRegressor`: one noisy Gram matrix, rounds of clipped errors, and a rising link.
+
+The rounds are those of boosted AdaSSP (Tang et al., arXiv 2303.03451). The rest is refimpl's own,
+so this file is its definition. The fit is μ-GDP for adding or removing one person. The width, μ and
+the attributes of `Rows` are public. Every choice depends on those and on earlier releases alone.
+
+A row is seen as v = [row/max(‖row‖, radius) − centre, feature], and x = v/‖v‖. Its target, less the
+noisy median and over the noisy spread, is y. The model predicts u(w·v), where the link u is straight
+between knots. A row's error is e = y − u(w·v). A fit is this list of releases:
+
+| release           | a row adds                                  | sensitivity | made             |
+|-------------------|---------------------------------------------|-------------|------------------|
+| count             | 1                                           | 1           | once             |
+| row sizes         | 1 to the power of two of its largest entry  | 1           | for vectors      |
+| mean, spread      | see `private_descent.py`                    | a radius    | 1 to 3 times     |
+| target            | see `quantiles.py`                          | 1           | 2 to 8 times     |
+| length            | min(‖v‖, cap)                               | the cap     | once             |
+| Gram matrix       | x xᵀ                                        | 1           | strong signal    |
+| error sizes       | 1 to the power of two of e, or of e/u′      | 1           | before each clip |
+| gradient          | x · e/u′, shortened for a long v, clipped   | the clip    | in each round    |
+| near knots        | 1, shared by the two knots round w·v        | 1           | after each stage |
+| errors near knots | e, clipped and shared likewise              | the clip    | after each stage |
+
+A person adds their rows' mean. From the target on, each share is a part of what is left, and the
+last takes all of that. The sums and the accountant are those of `private_descent.py`, which says
+what they guarantee. Here the sums are `Rows.histogram`, and the methods `distances`, `gram`,
+`error_sizes`, `error_gradient` and `near_knots`.
+
+Departures from the paper, which is given its bounds and tunes its clips:
+
+- A clip is put where its noise and its bias balance, from a noisy histogram of the errors.
+- The rounds come in stages. After each, the link is fitted to the errors' means under a wide clip.
+  That bends the model where the target is skewed, and undoes the bias of the rounds' narrow clip.
+- The weights and the link are posterior means, over a few priors that the releases weigh. So
+  without evidence the model is a constant.
+"""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
-from array_api_compat import array_namespace
 
 from refimpl.algorithms.private_descent import (
     Options,
@@ -14,39 +48,37 @@ from refimpl.algorithms.private_descent import (
     signal_of,
     whitens,
 )
+from refimpl.algorithms.quantiles import Distribution, release_distributions
 from refimpl.algorithms.rounding import Link, Units
 from refimpl.algorithms.rows import InUnits, Rows, RowSums, refuse_huge_noise
 from refimpl.dispatch import Array, to_host
-from refimpl.linear.algebra import product
+from refimpl.inputs.sparse import peaks
+from refimpl.linear.algebra import product, solve_psd
 from refimpl.mechanisms.releases import Accountant
 
 # fmt: off
 LEAST_SHARE  = 0.001
 COUNT_SHARE  = 0.01
-GRAM_SHARE   = 0.2
+GRAM_SHARE   = 0.25         # this and the next are parts of what is left
 LINK_SHARES  = 0.05, 0.15
+TABLE_RADIUS = 1.125        # no row of an `Encoding` is longer
+LEARNABLE    = 4.0          # the signal below which only a constant is fitted
 
-INTERCEPT    = 0.3
-REACH        = 1.5
-OCTAVES      = 32
-STANDS_OUT   = 4.0
-EXPLAINED    = 0.5
-MOMENTUM     = 0.85
-DAMPING      = 0.35
-HIDDEN       = 0.25
-CLIPPED      = 3.0
-MOST_CLIPPED = 0.4
-LEAST_SLOPE  = 0.25
-SPAN         = 3.0
-ROUNDS       = 24
+INTERCEPT    = 0.3          # the constant feature, relative to a typical centred row
+REACH        = 1.5          # typical rows: a longer one counts for less
+OCTAVES      = 48           # of the errors' sizes, round the target's spread
+STANDS_OUT   = 5.0          # noise scales, for a count with none beside it
+CLIPPED      = 3.0, 0.4     # of the people: times the noise in a score over the clip, and at most
+LEAST_CLIP   = 0.5          # of the errors' root mean square, or a spike would be all that is seen
+
 STAGES       = 4
-GRAM_FROM=15
-STAGE_FROM=2
-RATE=2
-LAST=2
-FLOOR=.5
-TILTS=(0,.5,1)
-FINAL=.5
+ROUNDS       = 24           # of one stage, and fewer in each of several
+EXPLAINED    = 0.5          # of the target's variance: the prior during the rounds
+DAMPING      = 0.35         # of the Gram matrix's noise edge, which keeps the rounds stable
+MOMENTUM     = 0.85         # at most
+KNOTS        = 17           # at most, over three deviations of the score either way
+LEAST_SLOPE  = 0.25         # of the link's mean slope, for what an error is divided by
+FAR          = 64           # gaps between knots: the link goes straight on so far, and is then flat
 # fmt: on
 
 
@@ -65,59 +97,125 @@ class Sizes(NamedTuple):
     noise: float
 
     def passed_by(self, people: float) -> float:
+        """The size that so many errors pass, or as few as the noise lets us count."""
         people = max(people, min(2 * self.noise, self.counts.sum() / 8))
-        above = np.cumsum(self.counts[::-1]) + 1e-9 * np.arange(OCTAVES)
-        return float(2 ** np.interp(people, [0, *above], OCTAVES / 2 - np.arange(OCTAVES + 1)))
+        above = np.cumsum([0, *self.counts[::-1] + 1e-9])
+        return float(2 ** np.interp(people, above, OCTAVES / 2 - np.arange(OCTAVES + 1)))
 
-    def mean_square(self, clip: float) -> float:
+    def mean_square(self, clip: float | None = None) -> float:
+        clip = clip or self.passed_by(self.counts.sum() / 200 + 3)
         sizes = np.minimum(2 ** (np.arange(OCTAVES) - OCTAVES / 2 + 0.5), clip)
         return float(np.average(sizes**2, weights=self.counts))
 
 
+class Model(NamedTuple):
+    w: Array
+    link: Link
+    sizes: Sizes
+    """Of its errors, when they were last released."""
+
+
+class Problem(NamedTuple):
+    """What the stages know."""
+
+    sums: RowSums
+    accountant: Accountant
+    people: float
+    length: float
+    """Of a typical v."""
+    spectrum: Spectrum
+    """On the host. Without a Gram matrix it has no vectors."""
+    variance: float
+    """Of y."""
+
+
 def fit(rows: Rows, accountant: Accountant, options: Options) -> Regression:
-    refuse_huge_noise(rows, accountant, LEAST_SHARE / 10)
+    refuse_huge_noise(rows, accountant, LEAST_SHARE**2)
     count = float(accountant.release("count", rows.count(), 1.0, COUNT_SHARE))
     people = max(count, accountant.scale(1.0, COUNT_SHARE), 1.0)
-    units = Units(release_radius(rows, accountant, people), *release_target(rows, accountant, people))
+    strength = people * accountant.mu * math.sqrt(accountant.remaining)
+    signal = signal_of(strength, 1, rows.width, 1.0)
+    learns = signal > LEARNABLE and strength > 8 * LEARNABLE
+
+    radius, centre, spread = 1.0, np.zeros(rows.width - 1), 1.0
+    if learns:
+        radius = TABLE_RADIUS if rows.tabular else release_radius(rows, accountant, people)
+        sums, spread = release_centre(InUnits(rows, Units(radius)), accountant, people)
+        centre = sums.centre
+    target, units = release_target(rows, accountant, people, radius, 0.3 if learns else 0.85)
     rows = InUnits(rows, units)
+    length = release_length(sums, accountant, people, spread) if learns else 1.0
+    sums = RowSums(rows, centre, INTERCEPT * length)
 
-    sums, spread = release_centre(rows, accountant, people)
-    share = share_for(accountant, people / 50, 0.02)
-    length = float(accountant.release("length", sums.distances(1.5 * spread), 1.5 * spread, share))
-    length = min(max(length / people, spread / 8), 1.5 * spread)
-    sums = RowSums(rows, sums.centre, INTERCEPT * length)
-
-    signal = signal_of(people, 1, rows.width, accountant.mu)
-    spectrum = None
-    if signal > GRAM_FROM:
-        values, vectors, edge = release_spectrum(rows, sums, accountant, people, GRAM_SHARE)
+    spectrum = Spectrum(np.full(rows.width, people / rows.width), None, people)
+    if learns and whitens(signal, rows.sparse):
+        share = GRAM_SHARE * accountant.remaining
+        values, vectors, edge = release_spectrum(rows, sums, accountant, people, share)
         spectrum = Spectrum(values, to_host(vectors).astype(np.float64), edge)
-    solver = Solver(sums, accountant, people, length, spectrum, rows.width)
+    guess = Sizes(people / 3 * (np.abs(np.arange(OCTAVES) - OCTAVES / 2 + 1) < 2), people)
+    model = Model(np.zeros(rows.width), Link(-1.0, 2.0, np.array([-1.0, 1.0]), np.ones(2)), guess)
+    model = release_sizes(sums, accountant, model, share_for(accountant, people / 300, 0.05))
+    problem = Problem(sums, accountant, people, length, spectrum, model.sizes.mean_square())
 
-    stages = int(np.clip(math.log(max(signal, 1) / rows.width**.5 / STAGE_FROM, 3), 1, STAGES))
-    rounds = int(np.clip(math.sqrt(signal) * RATE, 1, ROUNDS / stages**.5))
-    knots = 1 + 2 * int(np.clip(math.sqrt(people * accountant.mu) / 10, 1, 8))
-    link_share = float(np.clip(30 / (people * accountant.mu), *LINK_SHARES))
-    for stage in options.track(range(stages)):
-        share = accountant.remaining * (1 if stage == stages - 1 else 1 / (stages - stage + LAST))
-        solver.descend(rounds, share * (1 - link_share), stages > 1)
-        solver.relink(knots, share * link_share, stages > 1, stage == stages - 1)
+    if learns:
+        model = stages(problem, model, target, units, strength, options)
+    else:
+        model = release_link(problem, model, 3, accountant.remaining, measures=False)
+    w, link = model.w * units.scale, model.link.extended(FAR) * units.scale + [[0], [units.origin]]
+    intercept = w[-1] * sums.feature - np.sum(w[:-1] * centre)
+    return Regression(w[:-1] / radius, np.asarray(intercept), link)
 
-    w, link = solver.w * units.scale, solver.link
-    knots, values = link.knots, link.values
-    far = 100
-    knots = np.r_[knots[0] - far * link.gap, knots, knots[-1] + far * link.gap]
-    values = np.r_[values[0] - far * (values[1] - values[0]), values, values[-1] + far * (values[-1] - values[-2])]
-    intercept = w[-1] * sums.feature - np.sum(w[:-1] * sums.centre)
-    table = np.stack([knots * units.scale, values * units.scale + units.origin])
-    return Regression(w[:-1] / units.radius, np.asarray(intercept), table)
+
+def stages(
+    problem: Problem,
+    model: Model,
+    target: Distribution,
+    units: Units,
+    strength: float,
+    options: Options,
+) -> Model:
+    """Each starts where the last ended, with a narrower clip and a better link. Only a strong
+    signal can afford more than one. `strength` is the people over the least noise on their count.
+    """
+    sums, accountant, people, *_ = problem
+    width = len(model.w)
+    count = int(np.clip(math.log(strength / width / 1.5, 3), 1, STAGES))
+    rounds = options.steps or int(min(2 * strength**0.5 / width**0.25, ROUNDS / math.sqrt(count)))
+    knots = min(3 + 2 * int(max(math.sqrt(strength) / 10 - 1, 0)), KNOTS)
+    for_link = float(np.clip(25 / strength, *LINK_SHARES))
+
+    def stage(model: Model, share: float) -> Model:
+        if count > 1:
+            model = release_sizes(sums, accountant, model, own := share * for_link / 3)
+            share -= own
+        model = release_weights(problem, model, rounds, share * (1 - for_link))
+        return release_link(problem, model, knots, share * for_link, measures=count > 1)
+
+    # Stages bend the link slowly, as the weights make up for it. So a skewed target has two starts.
+    curved = count > 1 and quantile_link(target, units, knots, model.sizes)
+    starts = [model, model._replace(link=curved)] if curved else [model]
+    for left in options.track(range(count, 0, -1)):
+        share = accountant.remaining / (left + 1 + len(starts) if left > 1 else 1)
+        starts = [stage(start, share) for start in starts]
+        if len(starts) > 1:
+            own = share_for(accountant, people / 1000, 0.02)
+            starts = [release_sizes(sums, accountant, start, own, True) for start in starts]
+            clip = max(start.sizes.passed_by(people / 200 + 3) for start in starts)
+            starts = [min(starts, key=lambda start: start.sizes.mean_square(clip))]
+    return starts[0]
+
+
+# Scales. Nothing is assumed of the rows' or the target's.
 
 
 def share_for(accountant: Accountant, noise: float, most: float) -> float:
-    return float(np.clip(accountant.scale(1.0, 1.0) ** 2 / noise**2, LEAST_SHARE, most))
+    """The share that gives a count this noise, but no more than `most` of what is left."""
+    wanted = max((accountant.scale(1.0, 1.0) / noise) ** 2, LEAST_SHARE)
+    return min(wanted, most * accountant.remaining)
 
 
 def standing_out(counts: Array, noise: float) -> Array:
+    """The counts that noise cannot explain, and the tails above those. The rest become 0."""
     kept = counts > STANDS_OUT * noise
     for i in range(1, len(counts)):
         kept[i] |= kept[i - 1] and counts[i] > noise
@@ -125,130 +223,172 @@ def standing_out(counts: Array, noise: float) -> Array:
 
 
 def release_radius(rows: Rows, accountant: Accountant, people: float) -> float:
+    """A power of two that few rows pass. If none stands out, it leaves nothing of them."""
+
     def cells(x: Array, y: Array) -> Array:
-        xp = array_namespace(x)
-        peaks = np.float64(to_host(xp.maximum(xp.max(x, axis=1), -xp.min(x, axis=1))))
-        return np.frexp(np.clip(peaks, 2.0**-64, 2.0**63))[1] + 63
+        return np.frexp(np.clip(peaks(x), 2.0**-64, 2.0**63))[1] + 63
 
-    share = share_for(accountant, people / 100, 0.05)
+    share = share_for(accountant, people / 100, 0.1)
     counts = accountant.release("row sizes", rows.histogram(cells, 128), 1.0, share)
-    kept = standing_out(counts, accountant.scale(1.0, share))
-    top = np.searchsorted(np.cumsum(kept), 0.995 * kept.sum()) if kept.any() else counts.argmax()
-    return 2.0 ** (int(top) - 63 + math.ceil(math.log2(rows.width) / 2))
+    below = np.cumsum(standing_out(counts, accountant.scale(1.0, share)))
+    top = int(np.searchsorted(below, 0.998 * below[-1])) if below[-1] else 127
+    return 2.0 ** (top - 63 + math.ceil(math.log2(rows.width) / 2))
 
 
-def release_target(rows: Rows, accountant: Accountant, people: float) -> tuple[float, float]:
-    raise NotImplementedError
+def release_target(
+    rows: Rows, accountant: Accountant, people: float, radius: float, most: float
+) -> tuple[Distribution, Units]:
+    """With few people it takes a large share: a constant that is far off is the worst of models."""
+    share = max(share_for(accountant, people / 300, 0.03), share_for(accountant, people / 35, most))
+    rounds = float(np.clip(people / accountant.scale(1.0, share) / 9, 3, 8))
+    (found,) = release_distributions(
+        rows, accountant, "target", lambda x, y, j: (y, 0), 1, people, share, rounds
+    )
+    if min(people, found.masses.sum()) < 4 * found.noise:  # then it could be anywhere
+        return found, Units(radius)
+    median, tails = float(found.quantiles(0.5)), np.array([0.25, 0.1, 0.0])
+    spreads = [*(found.quantiles(1 - tails) - found.quantiles(tails)), abs(median) / 2**30, 1e-30]
+    return found, Units(radius, median, float(next(filter(None, spreads))))
 
 
-class Solver:
-    def __init__(self, sums, accountant, people, length, spectrum, width):
-        self.sums, self.accountant, self.people, self.length = sums, accountant, people, length
-        self.spectrum = spectrum or Spectrum(np.full(width, people / width), None, people * 0.6)
-        self.w, self.link = np.zeros(width), Link(-1.0, 2.0, np.array([-1.0, 1.0]), np.ones(2))
-        self.sizes = Sizes(np.eye(OCTAVES)[OCTAVES // 2 - 1 : OCTAVES // 2 + 1].sum(axis=0) * people / 2, people)
-        self.measure(self.link, share_for(accountant, people / 300, 0.04))
-        self.variance = self.sizes.mean_square(self.sizes.passed_by(people / 200 + 3))
-        self.is_fresh = True
-
-    def measure(self, link, share):
-        exact = self.sums.error_sizes(self.w, link, OCTAVES)
-        counts = self.accountant.release("error sizes", exact, 1.0, share)
-        if (kept := standing_out(counts, self.accountant.scale(1.0, share))).any():
-            self.sizes = Sizes(kept, self.accountant.scale(1.0, share))
-
-    def turn(self, v, back=False):
-        vectors = self.spectrum.vectors
-        return v if vectors is None else product(v[None, :], vectors.T if back else vectors)[0]
-
-    def descend(self, rounds, share, measures):
-        accountant, (values, _, edge), people = self.accountant, self.spectrum, self.people
-        if not self.is_fresh:
-            self.measure(self.link, own := min(share_for(accountant, people / 300, 0.04), share / 10))
-            share -= own
-        self.is_fresh = False
-        noise = accountant.scale(1.0, share)
-        prior = EXPLAINED * self.variance
-        seen = values + min(HIDDEN * edge, people / len(values))
-
-        def ridge_at(clip):
-            return (self.sizes.mean_square(clip) + (clip * noise) ** 2 / seen) / prior
-
-        ridge = ridge_at(self.sizes.passed_by(people / 10))
-        harm = noise * math.sqrt(np.sum(values / (values + ridge) ** 2) / people)
-        clipped = min(CLIPPED * harm * people + 5, MOST_CLIPPED * people)
-        rms = math.sqrt(self.sizes.mean_square(self.sizes.passed_by(people / 200 + 3)))
-        clip, inside = max(self.sizes.passed_by(clipped), FLOOR * rms), 1 - clipped / people
-        ridge = ridge_at(clip) / inside
-        z = self.turn(self.w * self.length)
-        momentum = np.minimum((1 - np.sqrt((values + ridge) / (values + ridge + DAMPING * edge))) ** 2, MOMENTUM)
-        step, zs, gs = np.zeros_like(z), [], []
-        for _ in range(rounds):
-            w = self.turn(z, True) / self.length
-            exact = self.sums.error_gradient(w, self.link, clip, REACH * self.length)
-            g = self.turn(accountant.release("gradient", exact, clip, share / rounds))
-            zs.append(z); gs.append(g)
-            step = momentum * step + (g - ridge * z) / (values + ridge + DAMPING * edge)
-            z = z + step
-        weights = np.minimum(np.arange(1, rounds + 1), rounds / 3) ** 2
-        z, g = np.average(zs, 0, weights), np.average(gs, 0, weights) / inside
-        own = ((clip * noise) ** 2 + self.sizes.mean_square(clip) * seen) / inside**2
-        b = g + seen * z
-        priors = []
-        for tilt in TILTS:
-            shape = seen**-tilt
-            shape *= self.variance * people / np.sum(shape * seen)
-            priors += [shape * part for part in 2.0 ** -np.arange(10)]
-        priors = np.array(priors)
-        total = priors * seen**2 + own
-        evidence = -np.sum(b**2 / total + np.log(total), axis=1) / 2
-        ridges = own / seen / priors
-        fits = z + (g - ridges * z) / (values + ridges + FINAL * edge)
-        self.z = np.average(fits, 0, np.exp(evidence - evidence.max()))
-        self.w = self.turn(self.z, True) / self.length
-
-    def relink(self, count, share, measures, is_last):
-        accountant, people = self.accountant, self.people
-        deviation = math.sqrt(np.sum(self.z**2 * self.spectrum.values) / people) + 1e-12
-        places = np.linspace(-1, 1, count) * min(SPAN, 1 + count / 4)
-        middle = self.w[-1] * self.sums.feature
-        knots, old = middle + places * deviation, self.link
-        at = np.clip((knots - old.first) // old.gap, 0, len(old.values) - 2).astype(int)
-        values = old.values[at] + (knots - old.knots[at]) * np.diff(old.values)[at] / old.gap
-        link = Link(float(knots[0]), float(knots[1] - knots[0]), values, np.ones(count))
-        if measures:
-            self.measure(link, share / 5)
-            share -= share / 5
-        near = accountant.release("near knots", self.sums.near_knots(self.w, link), 1.0, share / 4)
-        noise = accountant.scale(1.0, share * 3 / 4)
-        clip = self.sizes.passed_by(min(noise * math.sqrt(count) + 5, MOST_CLIPPED * people))
-        exact = self.sums.near_knots(self.w, link, clip)
-        errors = accountant.release("errors near knots", exact, clip, share * 3 / 4)
-        values = smoothed(places, values, near, accountant.scale(1.0, share / 4), errors, noise * clip, self.sizes.mean_square(clip), self.variance, people)
-        slopes = np.diff(values) / link.gap
-        near = np.maximum(near, 1e-9)
-        mean = max(np.average(slopes, weights=near[1:] + near[:-1]), 0.1)
-        slopes = np.maximum(np.append(slopes, slopes[-1]) / mean, LEAST_SLOPE)
-        self.w, self.link = self.w * mean, Link(link.first * mean, link.gap * mean, values, slopes)
+def release_length(sums: RowSums, accountant: Accountant, people: float, spread: float) -> float:
+    """The spread again. It sets the steps, so it must be finer than centring needs it."""
+    cap, share = 1.5 * spread, share_for(accountant, people / 50, 0.03)
+    length = float(accountant.release("length", sums.distances(cap), cap, share)) / people
+    return min(max(length, spread / 8), cap)
 
 
-def smoothed(places, values, near, near_noise, errors, noise, square, variance, people):
+def release_sizes(
+    sums: RowSums, accountant: Accountant, model: Model, share: float, plain: bool = False
+) -> Model:
+    """Of e/u′, or of e if `plain`. If no size stands out, the last ones stay."""
+    link = model.link._replace(slopes=np.ones_like(model.link.slopes)) if plain else model.link
+    counts = accountant.release("error sizes", sums.error_sizes(model.w, link, OCTAVES), 1.0, share)
+    kept = standing_out(counts, noise := accountant.scale(1.0, share))
+    return model._replace(sizes=Sizes(kept, noise)) if kept.any() else model
+
+
+# The weights. They are z = length · w here, along the Gram matrix's eigenvectors.
+
+
+def turned(problem: Problem, v: Array, back: bool = False) -> Array:
+    vectors = problem.spectrum.vectors
+    return v if vectors is None else product(v[None, :], vectors.T if back else vectors)[0]
+
+
+def release_weights(problem: Problem, model: Model, rounds: int, share: float) -> Model:
+    sums, accountant, people, length, (values, _, edge), variance = problem
+    sizes, noise = model.sizes, accountant.scale(1.0, share)
+    hopes = values + min(edge / 4, people / len(values))  # noise hides the small eigenvalues
+
+    def noise_at(clip: float) -> Array:
+        """The variance of the mean gradient, from privacy and from the sample."""
+        return (clip * noise) ** 2 + sizes.mean_square(clip) * hopes
+
+    # A clip's noise grows with it, and its bias falls with the share of people that it clips.
+    ridge = noise_at(sizes.passed_by(people / 10)) / (hopes * EXPLAINED * variance)
+    harm = noise * math.sqrt(np.sum(values / (values + ridge) ** 2) / people)
+    clipped = min(CLIPPED[0] * harm + 5 / people, CLIPPED[1])
+    clip = max(sizes.passed_by(clipped * people), LEAST_CLIP * math.sqrt(sizes.mean_square()))
+
+    ridge = noise_at(clip) / (hopes * EXPLAINED * variance * (1 - clipped))
+    curvature = values + ridge + DAMPING * edge
+    momentum = np.minimum((1 - np.sqrt((values + ridge) / curvature)) ** 2, MOMENTUM)
+    z, step, seen = turned(problem, model.w * length), 0.0, []
+    for _ in range(rounds):
+        w = turned(problem, z, back=True) / length
+        exact = sums.error_gradient(w, model.link, clip, REACH * length)
+        g = turned(problem, accountant.release("gradient", exact, clip, share / rounds))
+        seen.append((z, g / (1 - clipped)))
+        step = momentum * step + (g - ridge * z) / curvature
+        z = z + step
+
+    # The gradient is about linear, so the rounds' mean is one fine gradient, for one last step.
+    z, g = np.average(seen, 0, np.minimum(np.arange(1, rounds + 1), rounds / 3) ** 2)
+    own = noise_at(clip) / (1 - clipped) ** 2
+    shapes = [hopes**-tilt / np.sum(hopes ** (1 - tilt)) for tilt in (0, 0.5, 1)]
+    priors = np.array([variance * people * shape / 2**k for shape in shapes for k in range(10)])
+    expected, ridges = priors * hopes**2 + own, own / (hopes * priors)
+    misfits = np.sum((g + hopes * z) ** 2 / expected + np.log(expected), axis=1)
+    z = posterior_mean(z + (g - ridges * z) / (values + ridges + edge / 2), misfits)
+    return model._replace(w=turned(problem, z, back=True) / length)
+
+
+def posterior_mean(fits: Array, misfits: Array) -> Array:
+    """Over equally likely priors. A misfit is −2 log of the evidence for one."""
+    return np.average(fits, 0, np.exp((np.min(misfits) - misfits) / 2))
+
+
+# The link. A knot's place is in standard deviations of the score.
+
+
+def places_of(knots: int) -> tuple[Array, Array]:
+    """And the share of the people near each, if the scores are Gaussian."""
+    places = np.linspace(-1, 1, knots) * min(3, 1 + knots / 4)
     bell = np.exp(-(places**2) / 2)
-    bell *= people / bell.sum()
-    near = np.maximum(near + (bell - near) * near_noise**2 / (near_noise**2 + (bell / 2 + people / 100) ** 2), near_noise)
-    between = np.minimum(near[1:], near[:-1]) / 6
-    gram = np.diag(near - np.r_[0, between] - np.r_[between, 0]) + np.diag(between, 1) + np.diag(between, -1)
-    seen, own = errors, np.diag(noise**2 + square * near * 2 / 3)
-    inner = places[1:-1]
-    bends = np.maximum((places[:, None] - inner) * np.where(inner < 0, -1, 1), 0) * math.sqrt(places[1] - places[0])
-    fits, evidence = [], []
-    size = min((values[-1] - values[0]) / (2 * places[-1]), 2 * square**.5)
-    for slope, bend in [(s, b) for s in (0.1, 0.3, 1.0) for b in (0, 0.1, 0.3, 1)]:
-        prior = variance + size**2 * (slope**2 * np.outer(places, places) + bend**2 * bends @ bends.T)
-        spread = gram @ prior @ gram + own
-        weights = np.linalg.solve(spread, seen)
-        fits.append(prior @ gram @ weights)
-        evidence.append(-(seen @ weights + np.linalg.slogdet(spread)[1]) / 2)
-    values = values + np.average(fits, axis=0, weights=np.exp(evidence - np.max(evidence)))
-    half = len(values) // 2
-    return np.r_[np.minimum.accumulate(values[half::-1])[:0:-1], np.maximum.accumulate(values[half:])]
+    return places, bell / bell.sum()
+
+
+def quantile_link(target: Distribution, units: Units, knots: int, sizes: Sizes) -> Link | None:
+    """The link that would make Gaussian scores into the target, unless it is nearly straight."""
+    places, bell = places_of(knots)
+    most = sizes.passed_by(0)
+    values = np.clip(units.of(target.quantiles(np.cumsum(bell) - bell / 2)), -most, most)
+    values, mean = np.float64(values), np.sum(bell * values)
+    slope = np.sum(bell * values * places) / np.sum(bell * places**2)
+    if slope <= 0 or np.sum(bell * (values - mean - slope * places) ** 2) < (slope / 5) ** 2:
+        return None
+    return with_slopes(places * slope, values)
+
+
+def with_slopes(knots: Array, values: Array) -> Link:
+    slopes = np.maximum(np.diff(values) / np.diff(knots), LEAST_SLOPE)
+    return Link(float(knots[0]), float(knots[1] - knots[0]), values, np.append(slopes, slopes[-1]))
+
+
+def release_link(problem: Problem, model: Model, count: int, share: float, measures: bool) -> Model:
+    """With `count` new knots. The weights are then scaled so that its mean slope is 1."""
+    sums, accountant, people, length, spectrum, variance = problem
+    places, bell = places_of(count)
+    deviation = math.sqrt(np.sum(turned(problem, model.w * length) ** 2 * spectrum.values) / people)
+    knots = model.w[-1] * sums.feature + places * max(deviation, 1e-4 * math.sqrt(variance))
+    model = model._replace(link=with_slopes(knots, np.interp(knots, *model.link.extended(1e6))))
+    if measures:
+        model, share = release_sizes(sums, accountant, model, share / 5, True), share * 4 / 5
+
+    w, link, sizes = model
+    near = accountant.release("near knots", sums.near_knots(w, link), 1.0, share / 4)
+    doubt, noise = accountant.scale(1.0, share / 4), accountant.scale(1.0, share * 3 / 4)
+    clip = sizes.passed_by(min(noise * math.sqrt(count) + 5, CLIPPED[1] * people))
+    exact = sums.near_knots(w, link, clip)
+    errors = accountant.release("errors near knots", exact, clip, share * 3 / 4)
+
+    near += (people * bell - near) / (1 + (people * (bell / 2 + 0.01) / doubt) ** 2)
+    near, square = np.maximum(near, doubt), sizes.mean_square(clip)
+    size = min(np.ptp(link.values) / np.ptp(places), 2 * math.sqrt(square))
+    own = (clip * noise) ** 2 + square * near * 2 / 3
+    values = link.values + correction(places, near, errors, own, size, variance / 8)
+    lower = np.minimum.accumulate(values[count // 2 :: -1])
+    values = np.r_[lower[:0:-1], np.maximum.accumulate(values[count // 2 :])]
+    slope = max(np.average(np.diff(values) / link.gap, weights=near[1:] + near[:-1]), 0.1)
+    return Model(w * slope, with_slopes(knots * slope, values), sizes)
+
+
+def correction(
+    places: Array, near: Array, errors: Array, noise: Array, size: float, shift: float
+) -> Array:
+    """The smooth change at each knot that explains the `errors`, whose variances are `noise`.
+
+    A prior has a constant of variance `shift`, and a slope and bends of up to about `size`.
+    """
+    between, inner = np.minimum(near[1:], near[:-1]) / 6, places[1:-1]
+    gram = np.diag(between, 1) + np.diag(between, -1)
+    gram += np.diag(near - gram.sum(axis=1))
+    bends = np.maximum((places[:, None] - inner) * np.where(inner < 0, -1, 1), 0)
+    line, curve = np.outer(places, places), product(bends, bends.T) * (places[1] - places[0])
+    parts = [a**2 * line + b**2 * curve for a in (0.1, 0.3, 1) for b in (0, 0.1, 0.3, 1)]
+    across = (shift + size**2 * np.array(parts)) @ gram
+    expected = gram @ across + np.diag(noise)
+    weights = solve_psd(expected, np.tile(errors, (len(parts), 1, 1)), 0.0)
+    misfits = weights[:, 0] @ errors + np.linalg.slogdet(expected)[1]
+    return posterior_mean(np.sum(across * weights, axis=2), misfits)

@@ -22,13 +22,14 @@ PHASES = 2**15
 GOLDEN = 20251
 """`PHASES` over the golden ratio: its multiples spread evenly."""
 _WILD = 2.0**40
+_ENDS = (0, 1), (-1, -2)
 
 
 class Units(NamedTuple):
     """For regression, in which a row's length counts, and its label is a number y."""
 
     radius: float
-    """A power of two. x/max(‖x‖, radius) takes the place of x/‖x‖."""
+    """A power of two, for rows in float64. x/max(‖x‖, radius) takes the place of x/‖x‖."""
     origin: float = 0.0
     scale: float = 1.0
 
@@ -166,9 +167,11 @@ class Link(NamedTuple):
     slopes: Array
     """What an error at each knot is divided by."""
 
-    @property
-    def knots(self) -> Array:
-        return self.first + self.gap * np.arange(len(self.values))
+    def extended(self, gaps: float) -> Array:
+        """Its knots above their values, with one more at each end, so many `gaps` further on."""
+        points = np.stack([self.first + self.gap * np.arange(len(self.values)), self.values])
+        low, high = (points[:, [i]] + gaps * (points[:, [i]] - points[:, [j]]) for i, j in _ENDS)
+        return np.hstack([low, points, high])
 
 
 def errors(

@@ -263,7 +263,7 @@ class RowSums:
         return self._total(statistic, *round_weights(w, factor), row_norm, offsets)
 
     def error_sizes(self, w: Array, link: Link, cells: int) -> ExactSum:
-        """1 in cell ⌊log₂|e|⌋ + `cells`/2, or the nearest; 1. The error e is y − link(w v)."""
+        """1 in cell ⌊log₂|e/slope|⌋ + `cells`/2, or the nearest; 1. Here e is y − link(w v)."""
         return self._at(tally(partial(_error_sizes, cells=cells), (cells,)), w, link)
 
     def error_gradient(self, w: Array, link: Link, clip: float, reach: float) -> ExactSum:

@@ -6,9 +6,10 @@ from typing import Any
 
 import array_api_compat.numpy
 import numpy as np
+from array_api_compat import array_namespace
 
 from refimpl import limits
-from refimpl.dispatch import Array
+from refimpl.dispatch import Array, to_host
 from refimpl.dispatch.sparse_arrays import dense_rows, densified, is_sparse_array
 from refimpl.mechanisms.arguments import require_finite
 
@@ -75,6 +76,16 @@ class CompressedRows:
             narrow = type(self.matrix)(parts, (self.matrix.shape[0], len(columns)))
             self._compact[:] = columns, narrow, narrow.T.tocsr()
         return self._compact
+
+
+def peaks(x: Array) -> Array:
+    """Each row's largest magnitude, on the host."""
+    if isinstance(x, CompressedRows):
+        return abs(x.matrix.astype(np.float64)).max(axis=1).toarray().ravel()
+    xp = array_namespace(x)
+    return np.maximum(
+        np.float64(to_host(xp.max(x, axis=1))), -np.float64(to_host(xp.min(x, axis=1)))
+    )
 
 
 def is_scipy(X: Any) -> bool:
