@@ -18,6 +18,7 @@ from refimpl.dispatch import Array
 from refimpl.embedding import images, texts
 from refimpl.embedding.models import PROBES, Files, Model, Unsupported, fingerprint
 from refimpl_common.threads import Threads
+from refimpl_cpu.compiler import INSTRUCTIONS
 from refimpl_cpu.layers import Linear, attention, gelu, layer_norm
 
 _BATCH_TOKENS = 192  # which keeps a layer's integer input in the second cache
@@ -42,18 +43,15 @@ _EXTRAS = ("default_prompt_name", "truncate_dim")
 def load(files: Files, precision: str | None) -> Model:
     weights = _Weights(files)
     model = (_Images if files.are_for_images() else _Texts)(files, weights)
-    model.round_weights(weights, precision or "int8")
+    model.round_weights(weights, precision or "int16")
     model.sha256 = fingerprint(weights.used.values(), weights.config, *model.settings)
-    if precision is None:
-        # Outliers among a model's activations leave int8 too few steps for the rest.
-        probes, int8 = model.probes(), model.blocks
-        coarse = model.vectors(probes)
-        if not np.array_equal(coarse[-1:], model.vectors(probes[-1:])):
-            raise Unsupported("a probe's vector depends on its batch")
-        model.round_weights(weights, "int16")
+    # Only with VNNI is int8 faster. Outliers among the activations may leave it too few steps.
+    if precision is None and "VNNI" in INSTRUCTIONS:
+        probes, int16 = model.probes(), model.blocks
         fine = model.vectors(probes)
-        if np.mean((coarse - fine) ** 2) <= _INT8_ERROR * fine.var(axis=0).mean():
-            model.precision, model.blocks = "int8", int8
+        model.round_weights(weights, "int8")
+        if not np.mean((model.vectors(probes) - fine) ** 2) <= _INT8_ERROR * fine.var(0).mean():
+            model.precision, model.blocks = "int16", int16
     return model
 
 

@@ -40,7 +40,8 @@ class Embedder:
         the input: strings are texts, and `Path`s, PIL images and uint8 arrays are images.
     precision
         "int8" or "int16", which run on the CPU, or "float32". By default it is float32 on a GPU or
-        for a network that has no integer code, int16 if int8 is too coarse for it, and else int8.
+        for a network that has no integer code, int8 where that is faster and close enough, and
+        else int16.
     device
         torch's name for the device of a float32 model. By default a GPU is used if there is one.
     progress
