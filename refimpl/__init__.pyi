@@ -4,6 +4,7 @@ from .accounting import Budget, BudgetExceededError
 from .accounting.charges import PrivacyLeakWarning
 from .algorithms.descent_to_delete import ConvergenceError
 from .dispatch import show_backends, use_backend
+from .embedding import Embedder
 from .encoder import CodebookNoise, NoiseLayer, PrivacyEncoder, Shares
 from .explanation import explain
 from .io.onnx import export_onnx
@@ -43,6 +44,7 @@ __all__ = [
     "Certificate",
     "CodebookNoise",
     "ConvergenceError",
+    "Embedder",
     "Estimate",
     "Lookup",
     "NoiseKey",

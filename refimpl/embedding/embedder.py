@@ -89,13 +89,13 @@ class Embedder:
     def fit(self, X: Any = None, y: Any = None) -> Self:
         """Load the model and set `record_`. Only the type of X's items is read."""
         self._fitted = self._model = None
-        self._fitted = self._load([] if X is None else _items(X))[1]
+        self._model, self._fitted = self._load([] if X is None else _items(X))
         return self
 
     def transform(self, X: Any) -> Array:
         """One float32 row for each text or image. A missing text is read as an empty one."""
         items = _items(X)
-        model = self._model or self._load(items)[0]
+        model = self._load(items)[0]
         if model.preparation:
             return self._vectors(model, image_input.pictures(items, model.preparation))
         image_input.refuse_as_texts(items, surely_texts=self._reads_images() is False)
@@ -112,7 +112,7 @@ class Embedder:
         return self.fit(items).transform(items)
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
-        width = (self._model or self._load([])[0]).width
+        width = self._load([])[0].width
         return np.array([f"embedder{i}" for i in range(width)], dtype=object)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -151,7 +151,7 @@ class Embedder:
         if self.precision not in (None, *PRECISIONS):
             raise ValueError(f"precision must be one of {PRECISIONS}, not {self.precision!r}")
         if (record := self._fitted or self.record) is not None:
-            self._model = self._recorded_model(checked_record(record))
+            self._model = self._model or self._recorded_model(checked_record(record))
             return self._model, record
         images = image_input.holds_images(items) if self.images is None else self.images
         name = os.fspath(self.name or (DEFAULT_FOR_IMAGES if images else DEFAULT_EMBEDDER))
@@ -163,7 +163,6 @@ class Embedder:
             model = load(files, self.precision, self.device)
         if kind == "texts":
             image_input.refuse_as_texts(items, surely_texts=self.images is False)
-        self._model = model
         run = {"input": kind, "sha256": model.sha256, "precision": model.precision}
         return model, {"name": name, "revision": files.revision, **run}
 

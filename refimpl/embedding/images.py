@@ -51,6 +51,8 @@ def pictures(items: list[Any], preparation: Preparation) -> list[Picture]:
         name = os.fspath(item) if isinstance(item, str | os.PathLike) else f"image {i}"
         with _opened(item, name) as image:
             longer = max(image.size)
+            if image is item:  # two threads must not both decode it
+                image.load()
         side = next((side for side in preparation.sides if longer <= side), preparation.sides[-1])
         found.append(Picture(item, name, side, preparation))
     return found
@@ -65,10 +67,9 @@ def probes(side: int, preparation: Preparation) -> list[Picture]:
 
 def holds_images(items: list[Any]) -> bool:
     """By the type of the first."""
-    kinds = (kind.__module__ for item in items[:1] for kind in type(item).__mro__)
-    return any(kind == "PIL.Image" for kind in kinds) or any(
-        isinstance(item, os.PathLike) or getattr(item, "ndim", 0) > 1 for item in items[:1]
-    )
+    first = items[0] if items else None
+    is_pil = any(kind.__module__ == "PIL.Image" for kind in type(first).__mro__)
+    return is_pil or isinstance(first, os.PathLike) or getattr(first, "ndim", 0) > 1
 
 
 def refuse_as_texts(items: list[Any], surely_texts: bool) -> None:

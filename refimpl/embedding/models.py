@@ -3,12 +3,13 @@
 import hashlib
 import importlib
 import json
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from safetensors import SafetensorError
@@ -111,6 +112,11 @@ class Files:
         return Preparation(sides, tuple(mean.tolist()), tuple(deviation.tolist()))
 
 
+# A model stays loaded while an embedder holds it, or while it is one of the last two.
+_loaded = WeakValueDictionary[Any, Model]()
+_recent = deque[Model](maxlen=2)
+
+
 def load(files: Files, precision: str | None, device: str | None, cuts: bool = False) -> Model:
     """With `cuts`, a text is cut at the model's length, as format versions 1 and 2 had it."""
     if not cuts and not files.path("config.json") and not files.path("modules.json"):
@@ -121,18 +127,17 @@ def load(files: Files, precision: str | None, device: str | None, cuts: bool = F
             if path.is_file():
                 stat = path.stat()
                 stamps.append((path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-    return _load(files.name, files.revision, tuple(stamps), precision, device, cuts)
-
-
-@lru_cache(maxsize=4)
-def _load(
-    name: str, revision: str | None, _: Any, precision: str | None, device: str | None, cuts: bool
-) -> Model:
-    files, model = Files(name, revision), None
-    if precision != "float32" and (precision or not _uses_gpu(device)):
-        with suppress(*() if precision else (Unsupported,)):
-            model = importlib.import_module("refimpl_cpu.transformer").load(files, precision)
-    return model or importlib.import_module("refimpl_torch.embedding").load(files, device, cuts)
+    key = files.name, files.revision, tuple(stamps), device, cuts
+    if (model := _loaded.get((key, precision))) is None:
+        if precision != "float32" and (precision or not _uses_gpu(device)):
+            with suppress(*() if precision else (Unsupported,)):
+                model = importlib.import_module("refimpl_cpu.transformer").load(files, precision)
+        model = model or importlib.import_module("refimpl_torch.embedding").load(
+            files, device, cuts
+        )
+        _loaded[key, precision] = _loaded[key, model.precision] = model
+        _recent.append(model)
+    return model
 
 
 def _uses_gpu(device: str | None) -> bool:
@@ -149,7 +154,8 @@ def _uses_gpu(device: str | None) -> bool:
 def fingerprint(weights: Iterable[Array], config: dict[str, Any], *settings: Any) -> str:
     """A hash of values, not of files or names, so that a copy that was saved again has it too."""
     digests = sorted(hashlib.sha256(np.ascontiguousarray(w, "<f4")).hexdigest() for w in weights)
-    network = [config.get(key) for key in ("model_type", "num_attention_heads", "hidden_act")]
+    keys = "model_type", "num_attention_heads", "hidden_act", "layer_norm_eps"
+    network = [config.get(key) for key in keys]
     return hashlib.sha256(
         json.dumps([digests, network, settings], sort_keys=True).encode()
     ).hexdigest()
@@ -169,5 +175,5 @@ def loading(what: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         advice = "install refimpl with its [text] extra, or [images] for images"
         raise ModuleNotFoundError(f"cannot load {what} ({error}); {advice}") from error
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise ValueError(f"cannot load {what}: {error}") from error

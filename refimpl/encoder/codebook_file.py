@@ -34,6 +34,8 @@ class Codebook:
     classes: Array | None = None
     texts: tuple[str, ...] | None = None
     embedder: str | None = None
+    in_windows: bool = False
+    """Whether a long text is read whole. Before format version 3 it was cut."""
     _latest_odds: dict[float, response.Odds] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -48,6 +50,7 @@ class Codebook:
             "classes": self.classes is None or self.classes.shape == (size,),
             "texts": texts is None or (len(texts) == size and all(map(_is_text, texts))),
             "embedder": self.embedder is None or _is_text(self.embedder),
+            "in_windows": isinstance(self.in_windows, bool),
         }
         if malformed := [name for name in is_sound if not is_sound[name]]:
             raise ValueError(f"malformed parts of a codebook: {', '.join(malformed)}")
@@ -76,7 +79,7 @@ class Codebook:
             tensors["texts"] = np.frombuffer(json.dumps(self.texts).encode(), np.uint8)
         classes = None if self.classes is None else self.classes.tolist()
         config = {"built_for": self.built_for, "classes": classes, "embedder": self.embedder}
-        return Contents(KIND, tensors, {"config": config})
+        return Contents(KIND, tensors, {"config": {**config, "in_windows": self.in_windows}})
 
     @classmethod
     def of(cls, contents: Contents) -> "Codebook":
@@ -91,6 +94,7 @@ class Codebook:
                 None if config["classes"] is None else _classes(config["classes"]),
                 None if texts is None else tuple(texts),
                 config["embedder"],
+                config.get("in_windows", False),
             )
 
 

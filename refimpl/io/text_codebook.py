@@ -1,4 +1,4 @@
-"""`CodebookNoise` from text to text. It lives here, beside the embedder that it needs."""
+"""`CodebookNoise` from text to text."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,10 +8,11 @@ import numpy as np
 from array_api_compat import is_array_api_obj
 
 from refimpl.dispatch import Array, to_host
+from refimpl.embedding import DEFAULT_EMBEDDER, Embedder, checked_texts
+from refimpl.embedding.texts import LONGEST
 from refimpl.encoder.codebook_file import Codebook
 from refimpl.encoder.codebook_noise import CodebookNoise
 from refimpl.encoder.codewords import unit
-from refimpl.io.embedder import DEFAULT_EMBEDDER, Embedder, checked_texts
 from refimpl.mechanisms.arguments import floating
 
 Embed = Callable[[list[str]], Array]
@@ -24,8 +25,8 @@ class TextCodebook(CodebookNoise):
     """A `CodebookNoise` whose codewords are public texts, so that any hosted model accepts them.
 
     `send` gives a public text for each private one, a call gives that text's vector, and `choose`
-    its number. Each is ε-private between any two texts, empty ones too. Of a text that is too long
-    for the embedder, only the beginning chooses the codeword.
+    its number. Each is ε-private between any two texts, empty ones too. A long text is read in
+    windows, up to its first million characters.
 
     Parameters
     ----------
@@ -65,7 +66,7 @@ class TextCodebook(CodebookNoise):
         if not (embedder is None or isinstance(embedder, str) or callable(embedder)):
             raise TypeError(f"embedder must be a name or a function, not {embedder!r}")
         self.embedder, self.progress = embedder, progress
-        self._loaded: tuple[str, Embed] | None = None
+        self._loaded: tuple[tuple[str, bool], Embed] | None = None
         self._matched: tuple[Embed, Codebook] | None = None
 
     def fit(self, X_public: Any, y: Any = None, *, embeddings: Array | None = None) -> Self:
@@ -78,8 +79,8 @@ class TextCodebook(CodebookNoise):
         if blank := [place for place, text in enumerate(texts) if not text.strip()]:
             raise ValueError(f"item {blank[0]} of X_public is blank, so it cannot be sent; drop it")
         name = None if callable(self.embedder) else self.embedder or DEFAULT_EMBEDDER
-        rows = _embedded(self._model(), texts) if embeddings is None else embeddings
-        self._keep(replace(self._built(rows, y, texts), embedder=name))
+        rows = _embedded(self._model(in_windows=True), texts) if embeddings is None else embeddings
+        self._keep(replace(self._built(rows, y, texts), embedder=name, in_windows=True))
         return self
 
     def send(self, texts: Any) -> list[str] | str:
@@ -114,15 +115,18 @@ class TextCodebook(CodebookNoise):
         if not texts:
             return np.empty((0, self.codewords_.shape[1]), np.float32)
         # To refuse a text that the embedder fails on would tell it from the others.
+        texts = [text[:LONGEST] for text in texts]
         rows = np.nan_to_num(_embedded(embed, texts), nan=0.0, posinf=0.0, neginf=0.0)
         return super()._rows(rows[0] if isinstance(input, str) else rows)
 
-    def _model(self) -> Embed:
+    def _model(self, in_windows: bool) -> Embed:
         if callable(self.embedder):
             return self.embedder
         name = self.embedder or DEFAULT_EMBEDDER
-        if self._loaded is None or self._loaded[0] != name:
-            self._loaded = name, Embedder(name, self.progress)
+        if self._loaded is None or self._loaded[0] != (name, in_windows):
+            record = None if in_windows else name
+            embedder = Embedder(name, images=False, progress=self.progress, record=record)
+            self._loaded = (name, in_windows), embedder
         return self._loaded[1]
 
     def _matching_model(self) -> Embed:
@@ -135,7 +139,7 @@ class TextCodebook(CodebookNoise):
                 f"a file cannot choose the model that reads your text, and this one names {named}; "
                 "if you trust it, pass it yourself with --embedder (in Python, embedder=)"
             )
-        embed = self._model()
+        embed = self._model(codebook.in_windows)
         if self._matched != (embed, codebook):
             found, own = unit(_embedded(embed, [self.texts_[0]])), unit(codebook.codewords[:1])
             if found.shape != own.shape or not np.vdot(found, own) > _SAME_MODEL:

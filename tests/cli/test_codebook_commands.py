@@ -28,7 +28,7 @@ def embed(texts):
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(text_codebook, "Embedder", lambda name, progress: embed)
+    monkeypatch.setattr(text_codebook, "Embedder", lambda name, **_: embed)
     with open("public.csv", "w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([("topic", "text"), *PUBLIC.items()])
     Path("mine.txt").write_text("my card\nmy fee\nthis fee\nmy rate\nsome text\n")

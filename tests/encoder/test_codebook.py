@@ -259,7 +259,7 @@ def test_no_text_is_refused_or_changes_the_dtype():
 @pytest.mark.parametrize("named", [None, "./shipped-by-the-host"])
 def test_a_file_cannot_choose_the_embedder(saved, named, monkeypatch):
     loaded = []
-    monkeypatch.setattr(text_codebook, "Embedder", lambda name, _: loaded.append(name) or embed)
+    monkeypatch.setattr(text_codebook, "Embedder", lambda name, **_: loaded.append(name) or embed)
     rewrite(saved, config={"embedder": named})
     with pytest.raises(ValueError, match="cannot choose the model"):
         TextCodebook.load(saved, 1.0).send(["card"])
