@@ -27,6 +27,9 @@ SECTIONS = {
     "people-time": "people.time",
     "several-labels": "people.several_labels",
     "files": "files.run",
+    "embed": "embedding.speed",
+    "embed-accuracy": "embedding.accuracy",
+    "embed-images": "embedding.images",
     "million": "scale.million_rows",
     "forget": "removal.speed",
     "forget-squared": "removal.squared_speed",
@@ -72,7 +75,9 @@ if set(args.only) - {"device", "published", "published-sound"}:
 
 packages = ("numpy", "numba", "torch", "jax", "opacus", "optax", "diffprivlib", "scikit-learn")
 print(", ".join(f"{name} {d.version}" for name in packages for d in distributions(name=name)))
-setup = datasets.Setup(data, args.seeds, args.plots, args.banking77, args.hwu64, args.device)
+setup = datasets.Setup(
+    data, args.seeds, args.plots, args.banking77, args.hwu64, args.device, args.fashion_mnist
+)
 for section in args.only:
     module, function = SECTIONS[section].rsplit(".", 1)
     getattr(import_module(f"benchmarks.{module}"), function)(setup)

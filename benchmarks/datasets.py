@@ -31,6 +31,8 @@ class Setup:
     """The folder of banking77's CSV files."""
     hwu64: Path
     device: str
+    images: Path
+    """The folder of Fashion-MNIST."""
 
 
 def embeddings(name: str, folder: Path) -> Dataset:
