@@ -12,7 +12,7 @@ from contextlib import closing
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import load_file
+from safetensors import safe_open
 
 from refimpl.dispatch import Array
 from refimpl.embedding import images, texts
@@ -69,15 +69,19 @@ class _Weights:
             raise Unsupported(
                 "only BERT, RoBERTa, MPNet and DINOv2, in safetensors, run on integers"
             )
-        importlib.import_module("ml_dtypes")  # which gives NumPy bfloat16
-        prefix = config["model_type"].removeprefix("xlm-") + "."
-        self._all = {name.removeprefix(prefix): w for name, w in load_file(path).items()}
+        self._file = safe_open(path, "numpy")
+        prefix, names = config["model_type"].removeprefix("xlm-") + ".", self._file.keys()
+        self._names = {name.removeprefix(prefix): name for name in names}
+        if any(self._file.get_slice(name).get_dtype() == "BF16" for name in names):
+            importlib.import_module("ml_dtypes")  # which gives NumPy that type, in half a second
         self.used: dict[str, Array] = {}
 
     def __getitem__(self, name: str) -> Array:
-        if name not in self._all:
+        if name not in self._names:
             raise Unsupported(f"it has no {name}, which the integer code needs")
-        return self.used.setdefault(name, np.asarray(self._all[name], np.float32))
+        if name not in self.used:
+            self.used[name] = np.asarray(self._file.get_tensor(self._names[name]), np.float32)
+        return self.used[name]
 
     def pair(self, name: str) -> tuple[Array, Array]:
         return self[f"{name}.weight"], self[f"{name}.bias"]
