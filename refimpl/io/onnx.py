@@ -1,26 +1,27 @@
-"""Handing a classifier over as an ONNX file, with its classes and its guarantee."""
+"""Handing a model over as an ONNX file, with its classes and its guarantee."""
 
 import importlib.util
 import json
 import os
+import warnings
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from sklearn.utils.validation import check_is_fitted
-
 from refimpl import container
+from refimpl.embedding import name_of
 from refimpl.io.saved import is_onnx as is_onnx
-from refimpl.linear.head import file_columns, is_multilabel
+from refimpl.linear.head import head_of
+from refimpl.linear.prediction import Head
 from refimpl.removal import RemovableClassifier
 from refimpl.removal.certificate import Guarantee
 from refimpl.removal.certified_model import exporting
 from refimpl.removal.retained import RemovalReport
-from refimpl.training import PrivateClassifier
+from refimpl.training.estimator import PrivateModel
 from refimpl.training.report import PrivacyReport
 
-Classifier = PrivateClassifier | RemovableClassifier
+Model = PrivateModel | RemovableClassifier
 _PRIVATE_TERMS = (
     *("epsilon", "delta", "mu", "method", "unit"),
     *("seeded", "classes_public", "public_examples"),
@@ -33,7 +34,7 @@ class Metadata:
 
     version: int
     kind: str
-    classes: list[Any]
+    classes: list[Any] | None
     multilabel: bool
     embedder: str | None
     guarantee: dict[str, Any]
@@ -41,17 +42,18 @@ class Metadata:
     """The guarantee as a model holds it, but with no releases, salt or proof."""
 
 
-def export_onnx(model: Classifier, path: str | os.PathLike[str]) -> None:
-    """Write a classifier as an ONNX model, which any ONNX runtime serves without refimpl.
+def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
+    """Write a classifier or a regressor as an ONNX model, which any ONNX runtime serves without refimpl.
 
-    The graph takes float32 rows `X`, and gives `label`, `probabilities` and `logits`. Its metadata
-    holds the classes and the guarantee, and no row, id, seed or key. A model gives the same bytes
-    before and after it is saved or exported. This needs the `onnx` extra.
+    The graph takes the rows `X`, or a table's raw columns, whose categories must be declared. It
+    gives `label`, `probabilities` and `logits`, or a regressor's `prediction`. Its metadata holds
+    the classes and the guarantee, and no row, id, seed or key. A model gives the same bytes before
+    and after it is saved or exported. This needs the `onnx` extra.
 
     Parameters
     ----------
     model
-        A fitted `PrivateClassifier` or `RemovableClassifier`.
+        A fitted `PrivateClassifier`, `PrivateRegressor` or `RemovableClassifier`.
     path
         The file to write, whole or not at all. `RemovableClassifier.export` says what is refused.
 
@@ -63,17 +65,21 @@ def export_onnx(model: Classifier, path: str | os.PathLike[str]) -> None:
     >>> onnxruntime.InferenceSession("model.onnx").run(["label"], {"X": [[0.1, 0.9]]})[0].tolist()
     ['yes']
     """
-    if not isinstance(model, Classifier):
-        raise TypeError(f"only a classifier can be written as ONNX, not a {type(model).__name__}")
-    check_is_fitted(model)
-    with ExitStack() as stack:
-        stores = (
-            []
-            if isinstance(model, PrivateClassifier)
-            else stack.enter_context(exporting(model, path))
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"only a classifier or a regressor can be written as ONNX, not a {type(model).__name__}"
         )
+    head, is_private = head_of(model), isinstance(model, PrivateModel)
+    with ExitStack() as stack:
+        stores = [] if is_private else stack.enter_context(exporting(model, path))
         container.require_writable(path, *stores, onnx=True)
-        container.write_atomically(path, _serialised(model))
+        container.write_atomically(path, _serialised(head, _guarantee(model)))
+    if head.embedder is not None and not isinstance(record := head.embedder.record_, str):
+        warnings.warn(
+            f"the ONNX file holds no embedder: give it the vectors of the {record['input']} from "
+            f"{record['name']}, as the model's embedder_ makes them",
+            stacklevel=2,
+        )
 
 
 def read_metadata(path: Path) -> Metadata:
@@ -98,44 +104,46 @@ def _require_onnx() -> None:
         raise ImportError("ONNX files need the onnx package: pip install 'refimpl[onnx]'")
 
 
-def _serialised(model: Classifier) -> bytes:
+def _serialised(head: Head, guarantee: dict[str, Any]) -> bytes:
     """With no time and no release number, so that whoever exports again can compare the bytes."""
     _require_onnx()
     from onnx import helper
 
-    from refimpl.linear.onnx_graph import IR_VERSION, OPSET, head_graph
+    from refimpl.linear.onnx_graph import IR_VERSION, ML_DOMAIN, ML_OPSET, OPSET, head_graph
 
+    graph, opsets = head_graph(head), [helper.make_opsetid("", OPSET)]
+    if any(node.domain for node in graph.node):
+        opsets.append(helper.make_opsetid(ML_DOMAIN, ML_OPSET))
     proto = helper.make_model(
-        head_graph(model),
-        opset_imports=[helper.make_opsetid("", OPSET)],
-        ir_version=IR_VERSION,
-        producer_name="refimpl",
+        graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="refimpl"
     )
-    helper.set_model_props(proto, _metadata(model))
+    helper.set_model_props(proto, _metadata(head, guarantee))
     return bytes(proto.SerializeToString(deterministic=True))
 
 
-def _metadata(model: Classifier) -> dict[str, str]:
-    names = getattr(model, "feature_names_in_", None)
-    is_removable = isinstance(model, RemovableClassifier)
+def _metadata(head: Head, guarantee: dict[str, Any]) -> dict[str, str]:
+    record = None if head.embedder is None else head.embedder.record_
+    later: dict[str, Any] = {"embedder_record": record} if isinstance(record, dict) else {}
+    later |= {} if head.encoding is None else {"encoding": head.encoding.to_json()}
     sections = {
-        "classes": model.classes_.tolist(),
-        "multilabel": is_multilabel(model),
-        "feature_names": None if names is None else names.tolist(),
-        "embedder": file_columns(model).get("embedder"),
-        "guarantee": _guarantee(model),
+        "classes": None if head.classes is None else head.classes.tolist(),
+        "multilabel": head.multilabel,
+        "feature_names": head.feature_names,
+        "embedder": record and name_of(record),
+        "guarantee": guarantee,
+        **later,
     }
     return {
         # The lowest that holds it, so that a model gives the same bytes in every later release.
-        "format_version": "3" if "backend" in sections["guarantee"] else "2",
-        "kind": (RemovableClassifier if is_removable else PrivateClassifier).__name__,
+        "format_version": "3" if later or "backend" in guarantee else "2",
+        "kind": head.kind,
         **{name: json.dumps(part, sort_keys=True) for name, part in sections.items()},
     }
 
 
-def _guarantee(model: Classifier) -> dict[str, Any]:
+def _guarantee(model: Model) -> dict[str, Any]:
     """Field by field, so that nothing which a report gains later leaves by accident."""
-    if isinstance(model, PrivateClassifier):
+    if isinstance(model, PrivateModel):
         terms = {
             name: getattr(model.privacy_report_, name) for name in (*_PRIVATE_TERMS, "backend")
         }
