@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 # Read when SciPy is first imported; without it one of scikit-learn's checks is skipped.
 os.environ.setdefault("SCIPY_ARRAY_API", "1")
+# onnxruntime would report its use.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Test workers fill the cores already, and thread pools that share a core crawl.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
