@@ -30,7 +30,6 @@ AS_GIVEN = SimpleNamespace(array=lambda x: x, host=np.asarray)
 
 def observe(library, model, x, y, groups, replay=None, **options):
     with watching(replay) as seen:
-        model.set_params(check_scales=False)  # one odd person may have most of the rows
         model.fit(library.array(x), y, groups=groups, **options)
     return seen
 

@@ -14,6 +14,7 @@ from refimpl.dispatch import Array, ProcessGroup, to_host
 from refimpl.inputs import ids
 from refimpl.inputs.batches import Batch
 from refimpl.inputs.labels import class_indices, classes_for, classes_in, joined, label_names, plain
+from refimpl.inputs.reading import as_vectors
 from refimpl.inputs.sparse import expanded
 from refimpl.mechanisms.exact_sum import PERSON, ExactSum, cell_counts
 from refimpl_common.sources import Source
@@ -94,6 +95,7 @@ def take_survey(
                     survey.group_sizes.update(batch.groups.tolist())
                 survey.nonzeros += batch.x.matrix.nnz if survey.sparse else 0
                 if observe is not None:
+                    batch = batch if survey.sparse else batch._replace(x=as_vectors(batch.x))
                     _sample(survey, batch.x)
                     observe(batch)
                 count += batch.x.shape[0]

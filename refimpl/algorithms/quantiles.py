@@ -29,6 +29,7 @@ from refimpl.mechanisms.releases import Accountant
 # fmt: off
 SURE, LIKELY = 4.0, 1.5  # noise scales: a count that stands out alone, and next to one that does
 PARTS        = 4, 64     # that a bin is cut into
+SPARSE       = 0.3       # noise scales a bin: with less, a run at either end is taken to be empty
 HEAVY        = 0.3       # of the values that are in no spike: a bin with more is cut again
 ROUNDS       = 8
 # fmt: on
@@ -48,6 +49,10 @@ class Distribution(NamedTuple):
     noise: float
     empty: float
     categories: float
+
+    @property
+    def has_categories(self) -> bool:
+        return self.categories > 3 * self.noise
 
     @property
     def lows(self) -> Array:
@@ -108,12 +113,14 @@ def release_distributions(
         return np.where(np.isnan(numbers), size + (hashes != 0), _bins(numbers, _FIRST_EDGES))
 
     sizes = dict.fromkeys(range(columns), size + 2)
-    first = release_histograms(rows, accountant, f"{name}: sizes", first_bins, sizes, noise)
+    first = release_histograms(rows, accountant, f"{name} sizes", first_bins, sizes, noise)
     found = [_from_first(counts, noise, people) for counts in first.values()]
+    left -= sum(own.has_categories for own in found)  # for the caller to count them
     for number in range(1, ROUNDS):
-        cuts = {j: cut for j in sizes if (cut := _cuts(found[j], number))}
-        if not cuts or (left := left - len(cuts)) < 0:
+        wanted = [(j, cut) for j in sizes if (cut := _cuts(found[j], number))]
+        if not (cuts := dict(wanted[: max(int(left), 0)])):
             break
+        left -= len(cuts)
         edges = {j: np.unique(np.concatenate([found[j].edges, *cuts[j].values()])) for j in cuts}
 
         def bins(x: Any, y: Array, j: int, edges: dict[int, Array] = edges) -> Array:
@@ -121,7 +128,7 @@ def release_distributions(
             return np.where(np.isnan(numbers), len(edges[j]) - 1, _bins(numbers, edges[j]))
 
         sizes = {j: len(edges[j]) for j in cuts}
-        finer = release_histograms(rows, accountant, f"{name}: quantiles", bins, sizes, noise)
+        finer = release_histograms(rows, accountant, f"{name} quantiles", bins, sizes, noise)
         for j, counts in finer.items():
             found[j] = _refined(found[j], [*cuts[j]], edges[j], counts)
     return found
@@ -166,11 +173,12 @@ def _cuts(found: Distribution, number: int) -> dict[int, Array]:
     if number > 1 and masses.max() < max(HEAVY * masses.sum(), 2 * SURE * found.noise):
         return {}
     cuts = {}
-    for i in np.flatnonzero(masses > masses.sum() / PARTS[1]).tolist():
+    for i in np.flatnonzero(masses).tolist():
         low, high = int(found.edges[i]) & ~1, int(found.edges[i + 1])
-        is_far = number > 2 and masses[i] > 0.8 * masses.sum()  # as timestamps are from zero
-        parts = 2 ** int(math.log2(np.clip(masses[i] / found.noise * 8**is_far, *PARTS))) << is_far
-        if number == 1 or masses[i] > SURE * found.noise:
+        parts = 2 ** int(math.log2(np.clip(masses[i] / found.noise, *PARTS)))
+        if masses[i] > 0.8 * masses.sum():  # it may be far from zero, as timestamps are
+            parts = min(parts * 4 ** (number - 1), 4 * PARTS[1])
+        if number == 1 or masses[i] > max(SURE * found.noise, masses.sum() / PARTS[1]):
             firsts = np.arange(parts) * max((high - low) // parts, 1) + low
             cuts[i] = np.clip([firsts, firsts + 1], found.edges[i], high).ravel()
     return cuts
@@ -179,11 +187,24 @@ def _cuts(found: Distribution, number: int) -> dict[int, Array]:
 def _refined(found: Distribution, cut: Sequence[int], edges: Array, counts: Array) -> Distribution:
     places, masses = np.searchsorted(edges, found.edges), np.zeros(len(edges) - 1)
     masses[places[:-1]] = found.masses
+    live = np.flatnonzero(np.repeat(found.masses, np.diff(places)))
+    scaled = counts[live] / found.noise
+    scaled -= min(SPARSE, found.masses.sum() / found.noise / len(live) / 2)
+    inside = live[_empty_run(scaled) : len(live) - _empty_run(scaled[::-1])]
+    inside = inside if len(inside) else live
+    masses[: inside[0]] = masses[inside[-1] + 1 :] = 0
     for i in cut:
-        parts = counts[places[i] : places[i + 1]]
-        total = (found.masses[i] * len(parts) + parts.sum()) / (len(parts) + 1)
-        masses[places[i] : places[i + 1]] = _projected(parts, max(total, found.masses[i] / 2))
+        masses[places[i]] = 0
+        if len(own := inside[(places[i] <= inside) & (inside < places[i + 1])]):
+            total = (found.masses[i] * len(own) + counts[own].sum()) / (len(own) + 1)
+            masses[own] = _projected(counts[own], max(total, found.masses[i] / 2))
     return found._replace(edges=edges, masses=masses)
+
+
+def _empty_run(counts: Array) -> int:
+    """How many of the first bins are likely to be empty. The counts are in noise scales, less `SPARSE`."""
+    stop = np.argmax(np.append(counts, np.inf) > SURE)
+    return int(np.argmin(np.cumsum(np.append(0, counts[:stop]))))
 
 
 def _projected(counts: Array, total: float) -> Array:

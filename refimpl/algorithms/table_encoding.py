@@ -40,14 +40,15 @@ from refimpl.mechanisms.releases import Accountant
 # fmt: off
 COUNT_SHARE  = 0.002
 VOTE_SHARE   = 0.03   # of a second vote, if the first was close
-ROUND_SHARE  = 12     # over the signal, for a histogram of each column
-MOST_SHARES  = 0.17, 0.42  # of one such round, and of them all
-RAMPS        = 5, 16  # a column has √signal over the first, and at most the second
-SHARED       = 16, 256  # features, for a column's other categories
+ROUND_SHARE  = 10, 0.005  # of a histogram of each column: the first over the signal, and the second
+MOST_SHARES  = 0.12, 0.42  # of one such round, and of them all
+RAMPS        = 3.5, 16  # a column has √signal over the first, and at most the second
+SHARED       = 8, 1024, 4  # features, for a column's other categories
 WEIGHED      = 100    # the signal from which relevance pays for itself
 FLOOR        = 0.3    # of the mean relevance, for all: a column may matter only beside others
 TEXT         = 1.0    # a vector's relevance, as that of a column which gives the class away
 GROUPS       = 4, 64  # for relevance: a column's parts by number, and by category at most
+TAILS        = 2.5, 0.005, 0.2  # beyond the end knots: in noise scales, at least and at most
 TINY         = 30     # times smaller than a row's largest entry
 # fmt: on
 
@@ -71,7 +72,7 @@ def release_encoding(
         people = float(accountant.release("count", rows.count(), 1.0, COUNT_SHARE))
     people, plain = max(people, accountant.scale(1.0, COUNT_SHARE)), schema.plain
     signal = people * accountant.mu / math.sqrt(len(plain) or 1)
-    share = min(ROUND_SHARE / signal, MOST_SHARES[0])
+    share = min(ROUND_SHARE[0] / signal + ROUND_SHARE[1], MOST_SHARES[0])
     noise = accountant.scale(math.sqrt(len(plain) or 1), share)
     ramps = int(np.clip(math.sqrt(signal / math.sqrt(max(rows.classes - 1, 1))) / RAMPS[0], 1, RAMPS[1]))
     columns = {name: column.over_bounds(ramps) for name, column in declared.items()}
@@ -91,7 +92,7 @@ def release_encoding(
         total = rounds * cost(accountant, min(len(places), len(plain)), noise)
         before = accountant.remaining
         each = release_distributions(
-            rows, accountant, "columns", read, len(places), people, total, rounds
+            rows, accountant, "column", read, len(places), people, total, rounds
         )
         found = dict(zip(places, each, strict=True))
         left = total - (before - accountant.remaining)
@@ -112,7 +113,7 @@ def release_votes(rows: Rows, accountant: Accountant) -> tuple[float, bool]:
 
     def vote(share: float) -> Array:
         exact = rows.histogram(lambda x, _: kinds_of_row(as_table(x).numbers), 3)
-        return accountant.release("kinds of row", exact, 1.0, share)
+        return accountant.release("column kinds", exact, 1.0, share)
 
     like, unlike, others = vote(share := COUNT_SHARE)
     if abs(like - unlike - others) < 1.5 * SURE * accountant.scale(1.0, share):
@@ -148,7 +149,7 @@ def with_knots(name: Name, found: Distribution, ramps: int) -> Column:
     is_spike = found.highs - found.lows <= (greatest - least) / 1000
     cap = max(masses.sum() - np.max(masses * is_spike), found.noise) / ramps
     found = found._replace(masses=np.where(is_spike, np.minimum(masses, cap), masses))
-    tail = float(np.clip(found.noise / found.masses.sum(), 0.005, 0.1))
+    tail = float(np.clip(TAILS[0] * found.noise / found.masses.sum(), *TAILS[1:]))
     knots = np.unique(found.quantiles(np.linspace(tail, 1 - tail, ramps + 1)))
     if len(knots) == 1:  # it may be a flag whose other value is rare
         knots = np.unique([0.0, knots[0] or 1.0])
@@ -164,7 +165,7 @@ def release_categories(
     share: float,
 ) -> dict[Name, Column]:
     """The columns that have categories, with features for them. It spends at most `share`."""
-    sizes = {j: HASHES + 1 for j, own in found.items() if own.categories > 3 * own.noise}
+    sizes = {j: HASHES + 1 for j, own in found.items() if own.has_categories}
     if not sizes:
         return {}
 
@@ -174,13 +175,13 @@ def release_categories(
 
     noise, counts = found[min(sizes)].noise, dict.fromkeys(sizes, np.zeros(HASHES + 1))
     if cost(accountant, len(sizes), noise) <= share:
-        counts = release_histograms(rows, accountant, "categories", bins, sizes, noise)
+        counts = release_histograms(rows, accountant, "column categories", bins, sizes, noise)
     changed = {}
     for j, own in counts.items():
         common = np.flatnonzero(own[:-1] > (SURE + 0.5) * noise)
         others = found[j].categories - own[common].sum()
         is_whole = others < noise * math.sqrt(len(common) + 1)
-        shared = 1 if is_whole else int(np.clip(4 * others / noise, *SHARED))
+        shared = 1 if is_whole else int(np.clip(SHARED[2] * others / noise, *SHARED[:2]))
         changed[plain[j]] = replace(columns[plain[j]], hashes=tuple(common.tolist()), shared=shared)
     return changed
 
@@ -215,7 +216,7 @@ def release_relevance(
             y = np.searchsorted(cuts, y) + np.searchsorted(cuts, y, "right") >> 1
         return parts * classes + (y.argmax(axis=1) if y.ndim == 2 else y) % classes
 
-    counts = release_histograms(rows, accountant, "relevance", bins, sizes, noise)
+    counts = release_histograms(rows, accountant, "column relevance", bins, sizes, noise)
     tables = [own.reshape(-1, classes) for own in counts.values()]
     members = np.average([t.sum(axis=0) for t in tables], 0, [1 / len(t) for t in tables])
     rates = np.maximum(members, noise) / np.maximum(members, noise).sum()
@@ -228,7 +229,8 @@ def release_relevance(
         apart -= np.outer(parts / max(parts.sum(), 1), apart.sum(axis=0))
         variance = noise**2 + people / table.size
         chance = variance * (table.size + 2 * math.sqrt(2 * table.size))
-        return float(max(np.sum(apart**2) - chance, 0) / most)
+        spread = parts.sum() ** 2 / max(np.sum(parts**2), 1)  # in effect, the number of parts
+        return float(max(np.sum(apart**2) - chance, 0) / most * max(spread / GROUPS[0], 1))
 
     sizes_needed = np.sqrt(np.minimum([dependence(table) for table in tables], 1))
     return sizes_needed + FLOOR * sizes_needed.mean() + 0.01 / len(columns)

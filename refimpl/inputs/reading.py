@@ -31,9 +31,9 @@ class TableReader:
 
     def __init__(self, columns: Any = None, text: Any = None, embed: Embed | None = None) -> None:
         self._widths = {name: own.width for name, own in declarations(columns).items()}
-        self._text = [text] if isinstance(text, str | int) else list(() if text is None else text)
+        self.text = [text] if isinstance(text, str | int) else list(() if text is None else text)
         self._columns, self._embed = columns, embed
-        self._is_declared = columns is not None or bool(self._text)
+        self._is_declared = columns is not None or bool(self.text)
         self._schema: Schema | None = None
 
     def names(self, X: Any) -> Any:
@@ -49,7 +49,7 @@ class TableReader:
                 require_finite("X", matrix, first_row)
             return matrix
         if self._schema is None and not isinstance(X, Table):
-            self._schema = tables.schema_of(X, self._text, self._widths)
+            self._schema = tables.schema_of(X, self.text, self._widths)
         table = tables.read(X, self._schema, self._embed)
         declarations(self._columns, table.schema)
         if not len(table):

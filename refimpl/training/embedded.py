@@ -56,6 +56,19 @@ def once(embedder: Embedder, keeps: bool) -> Callable[[Any, int], Any]:
     return prepare
 
 
+def columns_once(embedder: Embedder, keeps: bool) -> Callable[[list[str]], Array]:
+    """As `once`, for a table's columns of texts."""
+    kept: dict[tuple[str, ...], Array] = {}
+
+    def embed(texts: list[str]) -> Array:
+        if (vectors := kept.get(key := tuple(texts))) is None:
+            vectors = raw.embedded(texts, embedder)
+            kept.update({key: vectors} if keeps else {})
+        return vectors
+
+    return embed
+
+
 def share(embedder: Embedder, width: int, workers: ProcessGroup) -> None:
     """After the first pass, every worker has one record. One that had no rows takes another's."""
     records = workers.gather(getattr(embedder, "record_", None))

@@ -52,6 +52,11 @@ class PrivateModel(LinearModel):
             request.fit.add_request(param="groups", alias=False)
         return request
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
     def __sklearn_clone__(self) -> Any:
         if self.unit != "row":
             _refuse_dropped_groups(self)
@@ -87,7 +92,7 @@ class PrivateModel(LinearModel):
         found = run(settings, given, public, checkpoint, scratch, distributed)
         self.coef_, self.intercept_ = found.coef, found.intercept
         classes = found.survey.classes if is_classifier(self) else None
-        self._adopt(classes, found.layout, found.embedder)
+        self._adopt(classes, found.layout, found.embedder, found.encoding)
         self.privacy_report_ = found.report
         _warn_of_large_delta(found.report, found.fewest_people)
         return found
@@ -103,11 +108,11 @@ class PrivateModel(LinearModel):
 
 
 class PrivateClassifier(PrivateScoreMixin, PrivateModel):
-    """A linear classifier on embeddings, trained under (epsilon, delta)-differential privacy.
+    """A linear classifier on tables or vectors, under (epsilon, delta)-differential privacy.
 
     Neighbouring data sets differ by adding or removing one row, or one group's rows. The class
-    list, the width and these arguments are public; the number of rows is not. Only a row's
-    direction counts: it is scaled to unit norm in training and in prediction.
+    list, the width and these arguments are public; the number of rows is not. Only a vector's
+    direction counts. A table needs no bounds: what is learnt about its columns is inside epsilon.
 
     Parameters
     ----------
@@ -144,8 +149,12 @@ class PrivateClassifier(PrivateScoreMixin, PrivateModel):
         public example of it. False turns that off.
     progress
         Show a progress bar on long fits.
-    check_scales
-        Refuse a table in which a few large columns would drown the others.
+    columns
+        What is public about a table's columns, which then costs nothing to learn: a tuple of bounds,
+        a list of categories or a vector's length, as in `{"age": (18, 90), "plan": ["free", "paid"]}`.
+        Even an empty dict makes `X` a table.
+    text
+        The names of a table's columns to embed, with `embedder` or else the default one.
 
     Attributes
     ----------
@@ -157,6 +166,8 @@ class PrivateClassifier(PrivateScoreMixin, PrivateModel):
         Whether it was fitted with several labels a row.
     embedder_
         The fitted embedder, or None. The saved model holds its record, and refuses other weights.
+    encoding_
+        How a table's cells become the rows that `coef_` weighs, or None for vectors.
     privacy_report_
         The guarantee, and every release behind it.
 
@@ -188,6 +199,8 @@ class PrivateClassifier(PrivateScoreMixin, PrivateModel):
         embedder: Any = None,
         class_names: bool = True,
         progress: bool = False,
+        columns: Any = None,
+        text: Any = None,
         check_scales: bool = True,
     ) -> None:
         self.epsilon = epsilon
@@ -203,6 +216,8 @@ class PrivateClassifier(PrivateScoreMixin, PrivateModel):
         self.embedder = embedder
         self.class_names = class_names
         self.progress = progress
+        self.columns = columns
+        self.text = text
         self.check_scales = check_scales
 
     def fit(
@@ -223,6 +238,7 @@ class PrivateClassifier(PrivateScoreMixin, PrivateModel):
         Parameters
         ----------
         X
+            A table: a frame, a list of dicts or a narrow array.
             A matrix, which may be sparse, a memory map or a sharded `jax.Array`, or a column of
             vectors, texts or images. Or batches `(x, y)` or `(x, y, groups)`, from an iterable or from a function
             that returns one: every pass must give the same rows in the same order.

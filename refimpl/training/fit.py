@@ -18,6 +18,7 @@ from refimpl.accounting.budget import check_budget
 from refimpl.accounting.charges import check_unit
 from refimpl.algorithms import ALGORITHMS, METHODS, ONE_VS_REST, REGRESSION
 from refimpl.algorithms.private_descent import COUNT_SHARE, Options, signal_of, whitens
+from refimpl.algorithms.table_encoding import release_encoding
 from refimpl.dispatch import (
     Array,
     ProcessGroup,
@@ -31,9 +32,10 @@ from refimpl.dispatch.uploads import without_mesh
 from refimpl.embedding import Embedder
 from refimpl.inputs import labels, raw
 from refimpl.inputs.batches import Batch
-from refimpl.inputs.units import require_like_units
+from refimpl.inputs.encoding import Encoding, declarations
+from refimpl.inputs.reading import TableReader, as_vectors, schema_in
 from refimpl.mechanisms.keys import NoiseKey
-from refimpl.mechanisms.releases import Rehearsal
+from refimpl.mechanisms.releases import Accountant, Rehearsal
 from refimpl.training import embedded
 from refimpl.training.checkpoint import Checkpoint, open_checkpoint
 from refimpl.training.delta import DEFAULT_DELTA, CountingAccountant, Target, default_delta
@@ -70,7 +72,8 @@ class FitSettings:
     method: str = "auto"
     steps: int | None = None
     class_weight: Any = None
-    check_scales: bool = False
+    columns: Any = None
+    text: Any = None
     embedder: Any = None
     class_names: bool = False
     numeric: bool = False
@@ -94,6 +97,9 @@ class FitSettings:
         check_budget(self.budget)
         known_backend(self.backend)
         raw.own_embedder(self.embedder)
+        reader = TableReader(self.columns, self.text)
+        if self.embedder is not None and self.columns is not None and not reader.text:
+            raise ValueError("with columns, an embedder needs text=, the columns that it embeds")
 
     @property
     def algorithm(self) -> str:
@@ -113,6 +119,7 @@ class FitSettings:
             "seeded": self.random_state is not None,
             "classes_public": labels.is_listed(self.classes),
             "class_weight": weights,
+            "columns": Encoding((*declarations(self.columns).values(),)).to_json() or None,
         }
 
 
@@ -129,6 +136,8 @@ class FitResult(NamedTuple):
     link: Array | None = None
     """A regression's. Its weights are then on the host, in float64, as this is."""
     embedder: Embedder | None = None
+    encoding: Encoding | None = None
+    """A table's. The weights are for the rows that it makes."""
 
 
 def run(
@@ -148,7 +157,12 @@ def run(
         **facts, classes=None if classes is None else classes.tolist(), unit=settings.unit
     )
     embedder = raw.own_embedder(settings.embedder, settings.progress)
-    given = given if embedder is None else given._replace(x=raw.unmistakable(given.x))
+    if has_text := bool(TableReader(text=settings.text).text):
+        embedder = embedder or Embedder(images=False, progress=settings.progress)
+        if given_examples is not None:
+            raise ValueError("public examples do not go with text=, which takes the classes' names")
+    elif embedder is not None:
+        given = given._replace(x=raw.unmistakable(given.x))
     with ExitStack() as stack:
         threads = stack.enter_context(closing(Threads()))
         if sharded is not None:
@@ -166,20 +180,23 @@ def run(
                 checkpoint = stack.enter_context(open_checkpoint(checkpoint_folder))
         target = _target(settings, checkpoint, workers)
         payment = arrange_payment(settings.budget, "fit", target, seed, checkpoint, workers)
-        state = checkpoint and [True, checkpoint.count() > 0, checkpoint.is_before_version_3]
-        records, resumes, is_old = workers.gather(state)[0] or [False] * 3
+        state = checkpoint and [True, checkpoint.is_before_version_3]
+        records, is_old = workers.gather(state)[0] or [False] * 2
 
         # 2. Read the rows once, and check them. Methods with width × width matrices gain nothing
-        # from sparse rows, and before format version 3 a fit made them dense.
+        # from sparse rows. Before format version 3 a fit made them dense, and knew no tables.
         keep_sparse = settings.method in ("auto", "adam") and not is_old
         rules: dict[str, Any] = {"unit": settings.unit, "keep_sparse": keep_sparse, "numeric": settings.numeric}
         with workers.together():
-            if embedder is not None:
+            if embedder is not None and not has_text:
                 embedded.check_first(given, embedder, classes, scratch_folder is None, **rules)
                 rules["prepare"] = embedded.once(embedder, keeps=scratch_folder is None)
+            elif not is_old:
+                embed = embedder and embedded.columns_once(embedder, scratch_folder is None)
+                rules["table_reader"] = TableReader(settings.columns, settings.text, embed)
             public = None if given_examples is None else PublicExamples.of(given_examples, embedder)
         sources = open_sources(given, workers, scratch, **rules)
-        survey = _first_pass(settings, sources, classes, public, payment, target, resumes, workers)
+        survey = _first_pass(settings, sources, classes, public, payment, target, workers)
         if embedder is not None:
             embedded.share(embedder, survey.width, workers)
             is_named = settings.class_names and survey.form["labels"] == "strings"
@@ -189,7 +206,7 @@ def run(
         workers.agree(public_examples=facts["public_examples"])
         with workers.together():
             order = _class_order(settings, survey)
-            options = _options(settings, survey, order, public, is_old, workers)
+            options = _options(settings, survey, order, None if has_text else public, is_old, workers)
         if survey.multilabel:
             workers.agree(order_of_labels=survey.classes.tolist())
 
@@ -217,6 +234,14 @@ def run(
             NoiseKey(seed), payment, threads, workers, checkpoint, rows.share_a_device_type
         )
         accountant = CountingAccountant(target, noise, LEAST_COUNT if survey.grouped else 1)
+        encoding = None
+        if survey.form.get("kind") in ("table", "either"):
+            encoding = _encode(settings, sources, survey, rows, accountant)
+        if encoding is not None:
+            needed, _ = _memory(settings.method, survey, target.mu)
+            rows = lay_out(sources, survey, backend, threads, workers, needed, scratch)
+            public = public and public.encoded(encoding)
+            options = _options(settings, survey, order, public, is_old, workers)
         head = ALGORITHMS[settings.algorithm](rows, accountant, options)
         noise.finish()
 
@@ -243,10 +268,10 @@ def run(
         public_examples=len(public.y) if public is not None and head.used_start else 0,
         backend=rows.runs_on,
     )
-    layout = reader.layout or {"n_features_in_": survey.width}  # a worker may have no rows
+    layout = reader.layout or {"n_features_in_": survey.form["width"]}  # a worker may have no rows
     too_small = [] if settings.numeric else survey.classes[head.too_small[order]].tolist()
     fewest = accountant.fewest_people
-    return FitResult(coef, intercept, survey, layout, report, fewest, too_small, link, embedder)
+    return FitResult(coef, intercept, survey, layout, report, fewest, too_small, link, embedder, encoding)
 
 
 def _target(settings: FitSettings, checkpoint: Checkpoint | None, workers: ProcessGroup) -> Target:
@@ -266,7 +291,6 @@ def _first_pass(
     public: PublicExamples | None,
     payment: Payment,
     target: Target,
-    resumes: bool,
     workers: ProcessGroup,
 ) -> Survey:
     """Refuses rows that the fit cannot take, or on which its ε would be wasted or void."""
@@ -290,10 +314,27 @@ def _first_pass(
     with workers.together():
         if overlap is not None:
             overlap.refuse(survey.first_rows)
-        if settings.check_scales and not resumes:  # whose ε is spent already
-            require_like_units(survey.first_rows, survey.form["columns"])
         payment.declare_unit(survey.unit)
     return survey
+
+
+def _encode(
+    settings: FitSettings,
+    sources: list[Source],
+    survey: Survey,
+    rows: BlockRows,
+    accountant: Accountant,
+) -> Encoding | None:
+    """Release the encoding, if the rows are a table's. The sources then give rows of numbers."""
+    schema, is_unsure = schema_in(survey.form), survey.form["kind"] == "either"
+    declared = declarations(settings.columns, schema)
+    encoding = release_encoding(rows, accountant, schema, declared, is_unsure)
+    if encoding is not None:
+        survey.width, survey.is_float64, survey.tabular = encoding.width, False, True
+    for source, count in zip(sources, survey.counts, strict=True):
+        rows_of = as_vectors if encoding is None else encoding.rows
+        source.convert(rows_of, 4 * count * survey.width * survey.tabular)
+    return encoding
 
 
 def _memory(method: str, survey: Survey, mu: float) -> tuple[int, bool]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from refimpl.dispatch import Array, to_host
 from refimpl.embedding import Embedder
 from refimpl.inputs import containers, ids, raw
 from refimpl.inputs.batches import Batch, checked, joined, raw_batches
+from refimpl.inputs.encoding import CONSTANT, Encoding
 from refimpl.inputs.labels import class_indices, has_names, require_no_names
 from refimpl.inputs.sparse import CompressedRows
 from refimpl.mechanisms.clipping import unit_rows
@@ -71,6 +72,8 @@ class PublicExamples:
     y: Array
     columns: list[str] | None
     names: int
+    given: Array = None
+    """The rows as they came, in case they are a table's."""
 
     @classmethod
     def of(cls, public: Any, embedder: Embedder | None = None) -> "PublicExamples":
@@ -89,7 +92,17 @@ class PublicExamples:
             raise ValueError("each public example needs one label, not a row of several")
         columns = containers.column_names(containers.with_names(public[0], x))
         names = public.names if isinstance(public, WithNames) else 0
-        return cls(unit_rows(x.astype(np.float64)), y, columns, names)
+        return cls(unit_rows(x.astype(np.float64)), y, columns, names, x)
+
+    def encoded(self, encoding: Encoding) -> "PublicExamples":
+        """As rows of a table. If it has texts, these are its first text, with nothing beside it."""
+        if not (texts := encoding.schema.texts):
+            return replace(self, x=unit_rows(encoding.rows(self.given).astype(np.float64)))
+        parts = [
+            c.weight * self.x if c.name == texts[0] else np.zeros((len(self.y), c.size))
+            for c in encoding.columns
+        ]
+        return replace(self, x=unit_rows(np.hstack([*parts, np.full((len(self.y), 1), CONSTANT)])))
 
     def overlap(self) -> "Overlap | None":
         x, y = self.x[self.names :], self.y[self.names :]

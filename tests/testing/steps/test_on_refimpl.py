@@ -40,7 +40,6 @@ def classifier(method, epsilon, **settings):
 
 def observe(model, x, y, groups, replay=None):
     with watching(replay) as seen:
-        model.set_params(check_scales=False)  # one odd person may have most of the rows
         model.fit(x, y, groups=groups)
     return seen
 
