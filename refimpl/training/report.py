@@ -32,6 +32,11 @@ class PrivacyReport:
     backend: str | None = field(default=None, compare=False)
     """What the fit ran on, such as "cpu (AVX2)". None if it was trained before format version 3."""
 
+    @property
+    def encoding_share(self) -> float:
+        """The share of μ² that went on learning about a table's columns."""
+        return sum(r.share for r in self.releases if r.name.startswith("column"))
+
 
 @dataclass(frozen=True)
 class Estimate:
