@@ -3,6 +3,8 @@
 import ast
 import graphlib
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -148,3 +150,25 @@ def test_no_module_uses_the_private_attributes_of_another():
     ours = set().union(*(defined for defined, _ in found.values())) - {"_replace"}  # of tuples
     foreign = {module: (used - defined) & ours for module, (defined, used) in found.items()}
     assert {module: names for module, names in foreign.items() if names} == {}
+
+
+LIGHT = """
+import sys, numpy as np
+heavy = {"cryptography", "numba", "pandas", "pyarrow", "scipy", "sklearn"}
+loaded = lambda: print(*sorted(heavy & {*sys.modules}))
+from refimpl import Budget, NoiseKey, Sanitizer, accounting, clip_rows, noisy, poisson_batches
+x = clip_rows(np.ones((3, 2), np.float32))
+loaded()
+noisy(x, 1.0, NoiseKey())
+loaded()
+accounting.gaussian_epsilon(1.0, 1e-5)
+loaded()
+from refimpl import testing
+assert testing.check_sensitivity(np.sum, (testing.Field((), 0, 1, "int64"),), 1, examples=5).passed
+print({"pandas", "pyarrow", "sklearn"} & {*sys.modules})
+"""
+
+
+def test_the_mechanisms_the_accountants_and_the_oracle_load_only_what_they_use():
+    printed = subprocess.check_output([sys.executable, "-c", LIGHT], text=True)
+    assert printed.splitlines() == ["", "cryptography", "cryptography scipy", "set()"]

@@ -1,7 +1,6 @@
 """The backend of every array in the CPU's memory, whether NumPy, torch or JAX holds it."""
 
 import importlib
-import itertools
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -21,7 +20,6 @@ _HOMES = {
     "integer_product": "products",
     "pair_products": "products",
     "person_squares": "products",
-    "clip_examples": "clipping",
     "encode_rows": "encoder",
 }
 """The module that holds each compiled kernel, under its reference's name."""
@@ -57,15 +55,28 @@ def _on_first_use(name: str) -> Callable[..., Any]:
     return lambda *args, **kwargs: body()(*args, **kwargs)
 
 
-_KERNELS = {name: _on_first_use(name) for name in (*_HOMES, *_ALGEBRA)}
-_clippings = itertools.count()
+_has_clipped = False
+
+
+@cache
+def _clipping() -> Any:
+    return importlib.import_module("refimpl_cpu.clipping") if _has_numba() else None
 
 
 def _clip_examples(leaves: tuple[Any, ...], max_norm: Any, axes: int, add: bool) -> Any:
     """The first call is the reference's, so that a program that clips once never loads numba."""
-    fits = isinstance(max_norm, float) and all(x.dtype == np.float32 for x in leaves)
-    bodies = _KERNELS if fits and next(_clippings) else REFERENCE
-    return bodies["clip_examples"](leaves, max_norm, axes, add)
+    global _has_clipped
+    fits = (
+        _has_clipped and isinstance(max_norm, float) and all(x.dtype == np.float32 for x in leaves)
+    )
+    _has_clipped = True
+    body = _clipping().clip_examples if fits and _clipping() else REFERENCE["clip_examples"]
+    return body(leaves, max_norm, axes, add)
+
+
+def _clip_rows(x: Any, max_norm: float) -> Any:
+    fits = _has_clipped and type(x) is np.ndarray and x.dtype == np.float32
+    return _clipping().clip_rows(x, max_norm) if fits and _clipping() else None
 
 
 def _describe(x: Any) -> str:
@@ -77,7 +88,9 @@ def _describe(x: Any) -> str:
 BACKEND = Backend(
     name="numpy",
     xp=array_api_compat.numpy,
-    kernels=_KERNELS | {"clip_examples": _clip_examples},
+    kernels={name: _on_first_use(name) for name in (*_HOMES, *_ALGEBRA)}
+    | {"clip_examples": _clip_examples},
+    clip_rows=_clip_rows,
     describe=_describe,
     has_cpu_kernels=_has_numba,
     to_numpy=lambda x: x if isinstance(x, CompressedRows) else np.asarray(x),

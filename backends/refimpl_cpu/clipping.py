@@ -4,6 +4,9 @@ A float64 holds the factor of any float32 example, so no example needs a slower 
 """
 
 import math
+from contextlib import closing
+from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import numba
@@ -17,6 +20,8 @@ from refimpl.mechanisms.scaling import (
     rounded_sums,
     rounding_of,
 )
+from refimpl_common.chunks import spans
+from refimpl_common.threads import Threads
 from refimpl_cpu.compiler import loop, reads, writes
 from refimpl_cpu.vectors import (
     LANES,
@@ -32,15 +37,30 @@ from refimpl_cpu.vectors import (
 _ROUNDING, _TINY = rounding_of(np.empty(0, np.float32), False), 2.0**-126
 _COLUMNS, _EXAMPLES = 2**11, 2**7  # at a time, so that what is read again lies in the first cache
 _LIMITS = ("float64",) * 3
+_SMALL, _LARGE = 2**14, 2**23  # entries: fewer are not worth aligning, and more are worth threads
+
+
+def clip_rows(x: Array, max_norm: float) -> Array | None:
+    """None if a row is not finite."""
+    if not x.size:
+        return None
+    rows, limits = row_major(x.reshape(-1, x.shape[-1])), _limits(x.shape[-1:], max_norm)
+    clipped = np.empty(rows.shape, x.dtype) if x.size < _SMALL else aligned(*rows.shape, x.dtype)
+    if x.size < _LARGE:
+        finite = _clip(rows, *limits, clipped)
+    else:
+        with closing(Threads()) as threads:
+            parts = spans(len(rows), max(1, _LARGE // 16 // x.shape[-1]))
+            finite = all([*threads.map(_clip, ((rows[i], *limits, clipped[i]) for i in parts))])
+    return clipped.reshape(x.shape) if finite else None
 
 
 def clip_examples(
     leaves: tuple[Any, ...], max_norm: float, axes: int, add: bool
 ) -> tuple[Array, ...]:
     examples = leaves[0].shape[:axes]
-    count, widths = math.prod(examples), [math.prod(x.shape[axes:]) for x in leaves]
-    margin, target = margin_and_target(widths, [_ROUNDING] * len(leaves), max_norm)
-    limits = margin, max_norm, max(target, 0.0) * (1 - _ROUNDING.relative)
+    count, widths = math.prod(examples), tuple(math.prod(x.shape[axes:]) for x in leaves)
+    limits = _limits(widths, max_norm)
     # `vmap` leaves the gradients of linear layers transposed.
     flips = [add and isinstance(x, np.ndarray) and _is_transposed(x) for x in leaves]
     rows = [
@@ -49,10 +69,10 @@ def clip_examples(
         else row_major((x.mT if flip else x).reshape(count, width))
         for x, flip, width in zip(leaves, flips, widths, strict=True)
     ]
-    is_one_pass = len(rows) == 1 and not add
-    squares = np.empty(count) if is_one_pass else sum(map(_square_sums, rows), np.zeros(count))
+    squares = sum(map(_square_sums, rows), np.zeros(count))
+    _weigh(squares, *limits, weights := np.empty(count))
     if add:
-        results = _sums(rows, widths, squares, limits)
+        results = _sums(rows, widths, weights, max_norm)
         results = [
             total.reshape(x.mT.shape[1:]).mT.copy() if flip else total.reshape(x.shape[1:])
             for total, x, flip in zip(results, leaves, flips, strict=True)
@@ -60,9 +80,16 @@ def clip_examples(
     else:
         results = []
         for x, own in zip(leaves, rows, strict=True):
-            _scale(own, squares, is_one_pass, *limits, clipped := aligned(*own.shape, np.float32))
+            _scale(own, weights, clipped := aligned(*own.shape, np.float32))
             results.append(clipped.reshape(x.shape))
     return *results, np.isfinite(squares).reshape(examples)
+
+
+@lru_cache
+def _limits(widths: tuple[int, ...], max_norm: float) -> tuple[float, float, float]:
+    """The margin, the bound, and the norm to aim at."""
+    margin, target = margin_and_target(widths, [_ROUNDING] * len(widths), max_norm)
+    return margin, max_norm, max(target, 0.0) * (1 - _ROUNDING.relative)
 
 
 def _is_transposed(x: Array) -> bool:
@@ -76,12 +103,9 @@ def _square_sums(x: Array | Outer) -> Array:
     return squares
 
 
-def _sums(
-    rows: list[Any], widths: list[int], squares: Array, limits: tuple[float, ...]
-) -> list[Array]:
+def _sums(rows: list[Any], widths: tuple[int, ...], weights: Array, max_norm: float) -> list[Array]:
     """Each leaf's, flat. They are rounded as one array, which saves a small step a tenth."""
-    _weigh(squares, *limits, weights := np.empty(len(squares)))
-    parts = [slice(end - width, end) for width, end in zip(widths, np.cumsum(widths), strict=True)]
+    parts = [slice(end - width, end) for width, end in zip(widths, accumulate(widths), strict=True)]
 
     def total(some: slice) -> Array:
         sums = np.zeros((1, sum(widths)))
@@ -95,7 +119,7 @@ def _sums(
                 _add(x[some], weights[some], sums[:, part])
         return sums[0]
 
-    (sums,) = rounded_sums([in_halves(total, 0, len(weights))], rows[:1], limits[1])
+    (sums,) = rounded_sums([in_halves(total, 0, len(weights))], rows[:1], max_norm)
     return [sums[part] for part in parts]
 
 
@@ -119,26 +143,44 @@ def _factor(squares: float, margin: float, bound: float, aim: float) -> float:
     return aim / norm if aim / norm < _TINY else np.float64(np.float32(aim / norm))
 
 
+@numba.njit(inline="always")
+def _scale_row(x: Array, i: int, factor: float, out: Array) -> None:
+    if factor >= _TINY:
+        for j in range(0, x.shape[1], LANES):
+            store(out, i, j, load(x, i, j) * factor)
+    else:
+        for j in range(x.shape[1]):
+            out[i, j] = x[i, j] * factor if factor else 0.0
+
+
 @loop(reads("float32"), writes("float64", 1))
 def _measure(x: Array, squares: Array) -> None:
     for i in range(len(x)):
         squares[i] = _square_sum(x, i)
 
 
-@loop(reads("float32"), writes("float64", 1), "boolean", *_LIMITS, writes("float32"))
-def _scale(
-    x: Array, squares: Array, measure: bool, margin: float, bound: float, aim: float, out: Array
-) -> None:
+@loop(reads("float32"), *_LIMITS, writes("float32"))
+def _clip(x: Array, margin: float, bound: float, aim: float, out: Array) -> bool:
+    """Each row is scaled while the next is measured. Says whether all were finite."""
+    total, squares = 0.0, _square_sum(x, 0)
     for i in range(len(x)):
-        if measure:
-            squares[i] = _square_sum(x, i)
-        factor = _factor(squares[i], margin, bound, aim)
-        if factor >= _TINY:
-            for j in range(0, x.shape[1], LANES):
-                store(out, i, j, load(x, i, j) * factor)
-        else:
-            for j in range(x.shape[1]):
-                out[i, j] = x[i, j] * factor if factor else 0.0
+        factor, following = _factor(squares, margin, bound, aim), min(i + 1, len(x) - 1)
+        total += squares
+        sums = doubles(0)
+        for j in range(0, x.shape[1], LANES):  # memory is quickest when it reads and writes at once
+            entries = to_doubles(load(x, following, j))
+            sums += entries * entries
+            store(out, i, j, load(x, i, j) * factor)
+        squares = lane_sum(sums)
+        if factor < _TINY:
+            _scale_row(x, i, factor, out)
+    return total < math.inf
+
+
+@loop(reads("float32"), reads("float64", 1), writes("float32"))
+def _scale(x: Array, weights: Array, out: Array) -> None:
+    for i in range(len(x)):
+        _scale_row(x, i, weights[i], out)
 
 
 @loop(reads("float64", 1), *_LIMITS, writes("float64", 1))

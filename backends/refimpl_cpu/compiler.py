@@ -35,7 +35,7 @@ def writes(dtype: str, ndim: int = 2) -> Any:
     return numba.types.Array(getattr(numba.types, dtype), ndim, "A")
 
 
-def loop(*arguments: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def loop(*arguments: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Compile a function of these types on its first call, to run without the GIL.
 
     Floats keep IEEE arithmetic, in the order that is written: there is no `fastmath`. So a row's
@@ -44,22 +44,22 @@ def loop(*arguments: Any) -> Callable[[Callable[..., None]], Callable[..., None]
     """
     types = tuple(getattr(numba.types, a) if isinstance(a, str) else a for a in arguments)
 
-    def decorate(function: Callable[..., None]) -> Callable[..., None]:
-        compiled: list[Callable[..., None]] = []
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        compiled: list[Callable[..., Any]] = []
 
         @wraps(function)
-        def call(*args: Any) -> None:
+        def call(*args: Any) -> Any:
             if not compiled:
                 with _compiling:
                     compiled[:] = compiled or [_compile(function, types)]
-            compiled[0](*args)
+            return compiled[0](*args)
 
         return call
 
     return decorate
 
 
-def _compile(function: Callable[..., None], types: tuple[Any, ...]) -> Any:
+def _compile(function: Callable[..., Any], types: tuple[Any, ...]) -> Any:
     # The name picks the cache's files. numba would share them among CPUs and signatures, with no
     # lock, and would not notice a change to the vectors, which are in another file.
     digest = hashlib.sha256(_sources() + repr((_TARGET, types)).encode()).hexdigest()

@@ -115,6 +115,7 @@ BACKEND = Backend(
         "integer_product": _integer_product,
     },
     compile=compiled,
+    clip_rows=clipping.clip_rows,
     describe=lambda x: f"jax {jax.__version__} ({next(iter(x.devices())).device_kind})",
     shares_cpu_kernels=lambda x: not _on_accelerator(x),
     full_precision=_full_precision,

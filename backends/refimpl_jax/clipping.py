@@ -31,8 +31,7 @@ def clip_examples(leaves: Leaves, max_norm: float | Array, axes: int, add: bool)
     if isinstance(max_norm, float) and all(map(_is_plain, leaves)):
         on_host = load_backend("numpy").kernels["clip_examples"]
         *results, finite = on_host(tuple(map(np.asarray, leaves)), max_norm, axes, add)
-        place = leaves[0].sharding if any(x.committed for x in leaves) else None
-        return *jax.device_put(results, place, may_alias=True), finite
+        return *map(_beside, results, leaves), finite
     if add:
         leaves = tuple(map(_factored, leaves))
     # A Python float would be rounded to float32 on its way in, and perhaps up.
@@ -43,15 +42,29 @@ def clip_examples(leaves: Leaves, max_norm: float | Array, axes: int, add: bool)
     return *results, finite
 
 
-def _is_plain(x: Array) -> bool:
+def clip_rows(x: Any, max_norm: float) -> Array | None:
+    clipped = load_backend("numpy").clip_rows(np.asarray(x), max_norm) if _is_plain(x) else None
+    return None if clipped is None else _beside(clipped, x)
+
+
+_copied = jax.jit(lambda values: values)
+
+
+def _beside(values: Any, x: Array) -> Any:
+    if not x.committed and values.size < 2**17:  # a copy is then quicker than `device_put`'s checks
+        return _copied(values)
+    return jax.device_put(values, x.sharding if x.committed else None, may_alias=True)
+
+
+def _is_plain(x: Any) -> bool:
     """Whether the CPU's kernels can read it where it lies."""
-    if isinstance(x, jax.core.Tracer) or x.dtype != np.float32:
+    if isinstance(x, jax.core.Tracer) or not isinstance(x, Array) or x.dtype != np.float32:
         return False
     return isinstance(x.sharding, SingleDeviceSharding) and x.device.platform == "cpu"
 
 
 def _factored(x: Array) -> Array | Outer:
-    """Under `jit`, the gradients of a linear layer as their two factors: XLA then never builds them.
+    """Under `jit`, a linear layer's gradients as their two factors: XLA then never builds them.
 
     A tracer's `parent` is private to JAX. Without it, or for any other product, `x` stays whole.
     """

@@ -60,10 +60,8 @@ def _at_once(*arguments: Array, run: Run, leaves: int) -> list[Array]:
     """Under `vmap` or `grad` alone there is nothing to compile."""
     arrays = [jnp.asarray(x) for x in arguments]
     scale = to_host(arrays[leaves]) if len(arrays) > leaves else None
-    return [
-        constant(one_draw(run(leaf, to_host(x).astype(x.dtype), scale, 0), like=x), like=x)
-        for leaf, x in enumerate(arrays[:leaves])
-    ]
+    noised = run(0, [to_host(x).astype(x.dtype) for x in arrays[:leaves]], scale, 0)
+    return [constant(one_draw(y, like=x), like=x) for y, x in zip(noised, arrays, strict=False)]
 
 
 def _derivative(primals: Any, tangents: Any, *, run: Run, leaves: int) -> Any:
@@ -137,7 +135,7 @@ def _on_host(
         number = None if device < 0 else int(device)
         own = [np.asarray(x) for x in values[: len(leaves)]]
         try:
-            noised = [run(leaf, x, scales, number) for leaf, x in zip(leaves, own, strict=True)]
+            noised = run(leaves[0], own, scales, number)
         except BudgetExceededError:
             if not copies:
                 raise

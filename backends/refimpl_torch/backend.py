@@ -48,8 +48,7 @@ class _Placement(Placement):
         if like.device.type == "cuda" and values.nbytes <= _MOST_PINNED and not tracing():
             staged = torch.asarray(values, dtype=dtype, device="cpu").pin_memory()
             return staged.to(like.device, non_blocking=True)
-        placed: torch.Tensor = super().upload(values, like, dtype)
-        return placed
+        return torch.asarray(values, dtype=dtype, device=like.device)
 
 
 BACKEND = Backend(
@@ -63,6 +62,7 @@ BACKEND = Backend(
         "pair_products": kernels.pair_products,
         "residuals": kernels.residuals,
     },
+    clip_rows=clipping.clip_rows,
     full_precision=full_precision,
     to_numpy=_to_numpy,
     detach=torch.Tensor.detach,

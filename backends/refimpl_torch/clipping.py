@@ -46,6 +46,13 @@ def clip_examples(
     return *sums, found.finite
 
 
+def clip_rows(x: Any, max_norm: float) -> Tensor | None:
+    if torch.compiler.is_compiling() or tracing() or not _is_plain(x):
+        return None
+    clipped = load_backend("numpy").clip_rows(_shared(x), max_norm)
+    return None if clipped is None else torch.from_numpy(clipped)
+
+
 def _is_plain(x: Tensor | Outer) -> bool:
     """Whether the CPU's kernels can read it where it lies, and nothing is lost by that."""
     if isinstance(x, Outer):

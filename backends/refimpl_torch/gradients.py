@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from refimpl import checks
 from refimpl.dispatch import uncompiled
 from refimpl.mechanisms.clipping import require_precision
-from refimpl.mechanisms.scaling import Outer
+from refimpl.mechanisms.scaling import Outer, working_type
 from refimpl_torch.clipping import clip_examples
 from refimpl_torch.traced_noise import tracing
 
@@ -70,12 +70,19 @@ def clipped_gradient_sum(
             "this call runs a backward pass, which a transform or inference mode rules out; "
             "use refimpl.clipped_sum on gradients from torch.func"
         )
-    # `vmap` may refuse an empty batch.
-    found = _gradients(model, loss, weights, x, y) if len(x) else {}
-    leaves = tuple(
-        found[name] if name in found else w.new_zeros(()).expand(len(x), *w.shape)
-        for name, w in weights.items()
+    found = _gradients(model, loss, weights, x, y) if len(x) else {}  # `vmap` may refuse none
+    sums = (
+        dict(zip(found, _clipped_sums(tuple(found.values()), max_norm), strict=True))
+        if found
+        else {}
     )
+    return {
+        name: sums[name] if name in sums else torch.zeros_like(w, dtype=working_type(w))
+        for name, w in weights.items()
+    }
+
+
+def _clipped_sums(leaves: tuple[Tensor | Outer, ...], max_norm: float) -> list[Tensor]:
     with np.errstate(all="ignore"):
         *sums, finite = clip_examples(leaves, max_norm, 1, True)
     if not finite.all():
@@ -83,8 +90,8 @@ def clipped_gradient_sum(
             f"the gradient of example {int(finite.int().argmin())} has a NaN or an infinity; "
             "drop or impute the example first"
         )
-    require_precision(sums, len(x), max_norm)
-    return dict(zip(weights, sums, strict=True))
+    require_precision(sums, len(finite), max_norm)
+    return sums
 
 
 @torch.enable_grad()

@@ -63,9 +63,8 @@ def draw_traced(run: Run, arrays: list[Tensor], scale: Tensor | None) -> list[Te
             "noise cannot be drawn under torch.jit.trace, torch.export or torch.fx: one draw would "
             "be frozen in and reused. Add it outside the traced code, or use torch.compile"
         )
-    markers = _mapped_markers()
     tensors = map(torch.as_tensor, arrays)
-    return [_Noise.apply(run, leaf, x, scale, *markers) for leaf, x in enumerate(tensors)]
+    return list(_Noise.apply(run, len(arrays), scale, *tensors, *_mapped_markers()))
 
 
 def has_derivative(x: Tensor) -> bool:
@@ -91,33 +90,38 @@ def _mapped_markers() -> list[Tensor]:
 
 
 class _Noise(torch.autograd.Function):
+    """After the scale come `count` tensors to be noised, and then the markers."""
+
     @staticmethod
-    def forward(run: Run, leaf: int, x: Tensor, scale: Tensor | None, *markers: Tensor) -> Tensor:
+    def forward(run: Run, count: int, scale: Tensor | None, *rest: Tensor) -> tuple[Tensor, ...]:
         scales = None if scale is None else scale.cpu().double().numpy(force=True)
-        noised: Tensor = run(leaf, x, scales, 0)
-        return noised.clone() if noised is x else noised
+        noised = run(0, list(rest[:count]), scales, 0)
+        return tuple(y.clone() if y is x else y for y, x in zip(noised, rest, strict=False))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.set_materialize_grads(False)
+        ctx.save_for_forward(*output)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.needs_input_grad[3]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.needs_input_grad[2]:
             raise RuntimeError(_NO_SCALE_GRADIENT)
-        return tuple(gradient if i == 2 else None for i in range(len(ctx.needs_input_grad)))
+        markers = len(ctx.needs_input_grad) - 3 - len(gradients)
+        return None, None, None, *gradients, *[None] * markers
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        if tangents[3] is not None:
+        if tangents[2] is not None:
             raise RuntimeError(_NO_SCALE_GRADIENT)
-        return tangents[2]
+        pairs = zip(ctx.saved_tensors, tangents[3:], strict=False)
+        return tuple(torch.zeros_like(y) if tangent is None else tangent for y, tangent in pairs)
 
     @staticmethod
-    def vmap(info: Any, dims: Any, run: Run, leaf: int, x: Tensor, *rest: Any) -> Any:
+    def vmap(info: Any, dims: Any, run: Run, count: int, scale: Any, *rest: Any) -> Any:
         if info.randomness == "same":
             raise RuntimeError("under vmap(randomness='same'), the elements would share noise")
-        if dims[2] is None and dims[3] is None and info.randomness != "different":
+        if None in dims[3 : 3 + count] and dims[2] is None and info.randomness != "different":
             # `jacfwd` maps like this, and its columns would belong to different noise.
             raise RuntimeError(
                 "vmap does not map this input, so noising it would release one value many times. "
@@ -129,6 +133,7 @@ class _Noise(torch.autograd.Function):
                 return values.expand(info.batch_size, *values.shape)
             return values.movedim(dim, 0)
 
-        scale = None if rest[0] is None else in_front(rest[0], dims[3])
-        markers = [marker for marker, dim in zip(rest[1:], dims[4:], strict=True) if dim is None]
-        return _Noise.apply(run, leaf, in_front(x, dims[2]), scale, *markers), 0
+        scale = None if scale is None else in_front(scale, dims[2])
+        tensors = map(in_front, rest[:count], dims[3:])
+        markers = [x for x, dim in zip(rest[count:], dims[3 + count :], strict=True) if dim is None]
+        return _Noise.apply(run, count, scale, *tensors, *markers), (0,) * count

@@ -15,12 +15,12 @@ Array: TypeAlias = Any
 """An array of any library that follows the array API standard."""
 
 
-Run: TypeAlias = Callable[[int, Array, Any, int | None], Array]
-"""Noises one array when a traced program runs.
+Run: TypeAlias = Callable[[int, list[Array], Any, int | None], list[Array]]
+"""Noises some of the arrays, in one draw, when a traced program runs.
 
-It takes the array's number, its values with a leading axis for each `vmap`, a traced scale's
-values with those axes alone, and the device's number. That is None for a copy that will be
-given another device's result.
+It takes the first one's number, their values with a leading axis for each `vmap`, a traced
+scale's values with those axes alone, and the device's number. That is None for a copy that will
+be given another device's result.
 """
 
 
@@ -99,6 +99,8 @@ class Backend:
     """Whether a fit reads this array where it lies, through NumPy, with the CPU's kernels."""
     has_cpu_kernels: Callable[[], bool] = lambda: False
     """Whether its kernels are the compiled ones, which take sparse rows and let threads run."""
+    clip_rows: Callable[[Array, float], Array | None] = lambda x, max_norm: None
+    """A short cut to the kernel, for finite float32 rows in the CPU's memory. None for others."""
     full_precision: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Inside, products are not rounded early and float64 exists. Settings are restored."""
     to_numpy: Callable[[Array], Array] = np.from_dlpack

@@ -78,11 +78,17 @@ def tracing_backend() -> Backend | None:
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
     """`torch.compile` breaks its graph at this function, and so runs it each time."""
 
+    disabled: list[Callable[P, R]] = []
+
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         body = function
         if "torch._dynamo" in sys.modules:  # else nothing is being compiled
-            body = sys.modules["torch"].compiler.disable(function)
+            torch = sys.modules["torch"]
+            if torch.compiler.is_dynamo_compiling():  # which would compile again for a new list
+                return torch.compiler.disable(function)(*args, **kwargs)  # type: ignore[no-any-return]
+            disabled[:] = disabled or [torch.compiler.disable(function)]
+            body = disabled[0]
         return body(*args, **kwargs)
 
     return call

@@ -88,6 +88,11 @@ def vector_norms(x: Array) -> Array:
     return array_namespace(x).linalg.vector_norm(x, axis=-1, keepdims=True)
 
 
+def clipped_directly(x: Array, max_norm: float | Array) -> Array | None:
+    """The usual case of `clip_rows`, or None. On a small array, the general way is all calls."""
+    return choose_backend(x).clip_rows(x, max_norm) if isinstance(max_norm, float) else None
+
+
 def on_chosen_backend(
     function: Callable[[tuple[Array, ...], float | Array], Sequence[Array]],
     arrays: tuple[Array, ...],

@@ -12,7 +12,7 @@ import optree
 from array_api_compat import array_namespace, is_array_api_obj
 
 from refimpl import limits
-from refimpl.dispatch import Array, constant, to_host, under_tracer
+from refimpl.dispatch import Array, constant, detach, to_host, under_tracer
 from refimpl.dispatch.sparse_arrays import densified, is_sparse_array
 from refimpl.dispatch.transforms import library_of, registered_leaves
 
@@ -21,18 +21,28 @@ Tree: TypeAlias = Any
 Rebuild: TypeAlias = Callable[[Sequence[Array]], Tree]
 Convert: TypeAlias = Callable[[str, Any], Array]
 
+_FLOATING: set[tuple[type, Any]] = set()
+"""The types and dtypes that `floating` has passed. Asking again takes as long as a small clip."""
+
 
 def floating(name: str, x: Any) -> Array:
     """`x` as a dense array of real floats. Lists become NumPy's, and integers the default float."""
+    if _is_floating(x):
+        return x
     kind, x = type(x).__name__, _dense(name, x)
     if not is_array_api_obj(x) or isinstance(x, np.generic | np.ma.MaskedArray):
         x = np.asarray(x)  # arithmetic would leave masked entries as they are
     xp = array_namespace(x)
     if xp.isdtype(x.dtype, "real floating"):
+        _FLOATING.add((type(x), x.dtype))
         return x
     if xp.isdtype(x.dtype, ("integral", "bool")):
         return xp.astype(x, xp.asarray(0.0).dtype)
     raise TypeError(f"{name} must hold real numbers, not {x.dtype}; it is a {kind}")
+
+
+def _is_floating(x: Any) -> bool:
+    return (type(x), getattr(x, "dtype", None)) in _FLOATING and not is_sparse_array(x)
 
 
 def unrounded(name: str, x: Any) -> Array:
@@ -71,7 +81,7 @@ def require_finite(name: str, x: Array, first_row: int = 0) -> None:
         return
     # A sum carries any NaN or infinity, with no copy. XLA's maximum can drop a NaN.
     with np.errstate(over="ignore", invalid="ignore"):
-        if xp.isfinite(xp.sum(x)):
+        if math.isfinite(xp.sum(detach(x))):
             return
     values = to_host(x)
     finite = np.isfinite(values)
@@ -100,6 +110,10 @@ def flatten(name: str, tree: Tree, convert: Convert = floating) -> tuple[dict[st
     """
     if _is_array(tree) or tree is None or _is_plain_list(tree):
         return {name: convert(name, tree)}, itemgetter(0)
+    if type(tree) is dict and all(type(k) is str and _is_floating(x) for k, x in tree.items()):
+        keys = sorted(tree)  # a network's gradients, in the order that the general way gives
+        named = {f"{name}[{key!r}]": tree[key] for key in keys}
+        return named, lambda arrays: dict.fromkeys(tree) | dict(zip(keys, arrays, strict=True))
     found, structure = optree.tree_flatten(tree, _is_nested_plain_list)
     leaves: dict[str, Array] = {}
     parts: list[tuple[int, Any]] = []

@@ -9,6 +9,7 @@ from array_api_compat import array_namespace, is_array_api_obj
 from refimpl import checks
 from refimpl.dispatch import Array, compiled, detach, to_host
 from refimpl.dispatch.transforms import (
+    clipped_directly,
     compiled_whole,
     is_readable,
     is_symbolic,
@@ -84,6 +85,8 @@ def clip_rows(x: Array, max_norm: float | Array = 1.0) -> Array:
     x = floating("x", x)
     if x.ndim == 0:
         raise ValueError("x must have rows, but it is a scalar")
+    if (clipped := clipped_directly(x, max_norm)) is not None:
+        return clipped
     return _clipped({"x": x}, max_norm, axes=x.ndim - 1)[0]
 
 
@@ -165,6 +168,8 @@ def shrink_rows(x: Array, max_norm: float) -> Array:
 
 def _bound(name: str, value: Any) -> float | Array:
     """A checked number, or else a scalar array that is traced or may carry a derivative."""
+    if type(value) is float and 0 < value < math.inf:
+        return value
     if not is_array_api_obj(value):
         return checks.positive(name, specialised(value))
     xp = array_namespace(value)

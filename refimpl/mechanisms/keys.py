@@ -6,6 +6,7 @@ values in each run. It gives the mapped elements as leading axes, so each gets n
 """
 
 import itertools
+import math
 import secrets
 import threading
 from collections import defaultdict
@@ -16,8 +17,8 @@ import numpy as np
 from randomgen import ChaCha
 
 from refimpl import checks
-from refimpl.dispatch import Array, is_traced
-from refimpl.dispatch.transforms import call_in_each_run, is_recording
+from refimpl.dispatch import Array, is_traced, to_host
+from refimpl.dispatch.transforms import call_in_each_run, in_place_of, is_recording
 
 Mechanism = Callable[[Array, Any, "NoiseKey"], Array]
 """Adds noise of a scale to an array with any leading axes, in at most one draw from the key."""
@@ -132,29 +133,54 @@ def in_each_run(
     key: NoiseKey,
     settings: Callable[[], object] = tuple,
 ) -> list[Array]:
-    """`mechanism` on each array: at once or, under a transform, whenever the program runs.
+    """`mechanism` on the arrays: at once or, under a transform, whenever the program runs.
 
     Its derivative is taken to be the identity. A traced `scale` cannot be refused, so one that
     is negative or not finite gives NaN. A run fails if `settings()` has changed since the trace,
     because its owner would report the ε of the new ones.
     """
     if not is_recording():
-        return [mechanism(x, scale, key) for x in arrays]
+        noised = _in_one_draw(mechanism, arrays, scale, None, key)
+        reserve(key, len(arrays) - 1)  # as a program does, which may need a draw for each
+        return noised
     first_draw, traced_settings = reserve(key, len(arrays)), settings()
     runs: dict[tuple[int, int], itertools.count[int]] = defaultdict(itertools.count)
 
-    def run(leaf: int, x: Array, scales: Any, device: int | None) -> Array:
+    def run(leaf: int, values: list[Array], scales: Any, device: int | None) -> list[Array]:
         if settings() != traced_settings:
             raise RuntimeError(
                 f"the noise settings were {traced_settings} when this function was compiled, but "
                 f"are {settings()} now; set them before compiling it, or call jax.clear_caches()"
             )
         if device is None:
-            return np.zeros_like(x)
+            return list(map(np.zeros_like, values))
         own_key = _branch_of(key, first_draw + leaf, device, next(runs[leaf, device]))
-        return mechanism(x, scale if scales is None else _per_entry(scales, x.ndim), own_key)
+        return _in_one_draw(mechanism, values, scale, scales, own_key)
 
     return call_in_each_run(run, arrays, scale if is_traced(scale) else None)
+
+
+def _in_one_draw(
+    mechanism: Mechanism, arrays: Sequence[Array], scale: Any, scales: Any, key: NoiseKey
+) -> list[Array]:
+    """Several arrays are laid end to end, since a small one's time all goes to starting a draw."""
+    if len(arrays) == 1:
+        (x,) = arrays
+        return [mechanism(x, scale if scales is None else _per_entry(scales, x.ndim), key)]
+    hosts = [np.asarray(to_host(x)) for x in arrays]
+    mapped = () if scales is None else scales.shape
+    widths = [math.prod(x.shape[len(mapped) :]) for x in hosts]
+    rows = [x.reshape(*mapped, width) for x, width in zip(hosts, widths, strict=True)]
+    dtype = np.float32 if all(x.itemsize <= 4 for x in hosts) else np.float64
+    with np.errstate(all="ignore"):  # a warning would depend on the input
+        joined = np.concatenate(rows, axis=-1, dtype=dtype)
+        (joined,) = _in_one_draw(mechanism, [joined], scale, scales, key)
+        return [
+            in_place_of(joined[..., end - width : end].reshape(host.shape).astype(host.dtype), x)
+            for x, host, width, end in zip(
+                arrays, hosts, widths, itertools.accumulate(widths), strict=True
+            )
+        ]
 
 
 def _branch_of(key: NoiseKey, draw: int, device: int, run: int) -> NoiseKey:

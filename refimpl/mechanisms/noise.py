@@ -92,11 +92,12 @@ def noisy(x: Tree, s: float, key: NoiseKey) -> Tree:
 
 def add_noise(x: Array, scale: float | Array, key: NoiseKey) -> Array:
     """One eager draw, on the host. A NumPy scale broadcasts."""
-    if not np.any(scale):
+    is_one = isinstance(scale, float) or not np.ndim(scale)
+    if not (scale if is_one else scale.any()):
         return x
     values, words = np.asarray(to_host(x)), _keystream(next_secret(key))
     flat, noised = values.reshape(-1), np.empty(values.size, values.dtype)
-    scales = np.broadcast_to(scale, values.shape).reshape(-1) if np.ndim(scale) else None
+    scales = None if is_one else np.broadcast_to(scale, values.shape).reshape(-1)
     with np.errstate(all="ignore"):  # a warning would depend on the input
         for start in range(0, values.size, _BLOCK):
             part = slice(start, start + _BLOCK)

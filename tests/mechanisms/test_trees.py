@@ -117,3 +117,26 @@ def test_a_sparse_gradient_is_clipped_as_its_dense_copy_and_noised_everywhere(ki
 def test_a_sparse_array_too_large_to_hold_densely_is_refused():
     with pytest.raises(MemoryError, match="a dense copy of x"):
         noisy(scipy.sparse.coo_array((10**8, 10**8)), 1, NoiseKey())
+
+
+@pytest.mark.parametrize("name", ["torch", "jax"])
+def test_a_tree_under_a_transform_gets_the_eager_draw_and_keeps_its_derivatives(name):
+    module = pytest.importorskip(name)
+    xp, transforms = (module, module.func) if name == "torch" else (module.numpy, module)
+
+    def total(x):
+        tree = noisy({"b": x[:2], "a": xp.ones(3, dtype=xp.float16), "c": 2 * x}, 1.0, NoiseKey(0))
+        return tree["a"].sum() + tree["b"].sum() + tree["c"].sum()
+
+    value, slope = transforms.jvp(total, (xp.ones(3),), (xp.ones(3),))
+    assert (value, slope) == (total(xp.ones(3)), 8)
+    np.testing.assert_array_equal(transforms.grad(total)(xp.ones(3)), [3, 3, 2])
+
+
+def test_leaves_that_share_a_draw_share_no_noise_and_keep_their_dtypes():
+    tree = {"b": np.zeros((40, 25), np.float32), "a": np.zeros(1000), "c": np.zeros((), "f2")}
+    found = noisy(tree, 2.0, NoiseKey(0))
+    described = [[(k, x.shape, x.dtype) for k, x in each.items()] for each in (tree, found)]
+    assert described[0] == described[1]
+    covariance = np.cov(found["a"], found["b"].ravel())
+    np.testing.assert_allclose(covariance, 4 * np.eye(2), atol=0.5)

@@ -88,3 +88,41 @@ def test_clipping_on_two_devices():
         text=True,
     )
     assert result.returncode == 0, result.stderr
+
+
+def layer_gradients(x, errors):
+    """Each example's, for a linear layer whose output has these errors."""
+    weights = {"w": jnp.zeros((x.shape[-1], errors.shape[-1])), "b": jnp.zeros(errors.shape[-1])}
+    loss = jax.grad(lambda p, x, e: ((x @ p["w"] + p["b"]) * e).sum())
+    return vmap(loss, (None, 0, 0))(weights, x, errors)
+
+
+@jit
+def layer_sum(x, errors):
+    return clipped_sum(layer_gradients(x, errors), 1.0)
+
+
+@pytest.mark.thorough(tokens=[(2,)])
+@pytest.mark.parametrize("tokens", [(), (2,)])
+def test_a_linear_layers_gradients_are_built_only_if_they_are_sums(tokens):
+    rng = np.random.default_rng(0)
+    x, errors = (np.float32(rng.normal(0, 0.2, (600, *tokens, n))) for n in (7, 5))
+    assert ("[600,7,5]" in layer_sum.lower(x, errors).as_text("hlo")) == bool(tokens)
+    gradients = jax.tree.map(np.float64, jit(layer_gradients)(x[1:], errors[1:]))
+    x[0], errors[0] = np.inf, 0  # which is dropped
+    for name, total in clipped_sum(gradients, 1.0).items():
+        np.testing.assert_allclose(layer_sum(x, errors)[name], total, 1e-5, 1e-5)
+
+
+def test_gradients_that_are_not_built_keep_the_bound():
+    for size, other in ((1e30, 1e-40), (3e38, 1e-38), (1e-38, 3e38), (3e38, 3e38), (1e19, 1e19)):
+        sums = layer_sum(jnp.full((1, 3), size), jnp.full((1, 2), other))
+        assert sum((np.float64(total) ** 2).sum() for total in sums.values()) <= 1
+
+
+@pytest.mark.thorough
+def test_gradients_that_are_not_built_have_their_derivatives():
+    x, errors = jnp.float32([[1, 2, 3]]), jnp.float32([[0.5, -1]])
+    built = jax.grad(lambda x: clipped_sum(layer_gradients(x, errors), 1.0)["w"][0, 0])(x)
+    found = vmap(jax.grad(lambda x: layer_sum(x, errors)["w"][0, 0]))(x[None])
+    np.testing.assert_allclose(found[0], built, atol=1e-6)
