@@ -214,7 +214,8 @@ def cell_counts(cells: Array, size: int, rows: Array | None = None) -> Array:
     if rows is None:
         return PERSON * np.bincount(cells.ravel(), minlength=size).astype(np.int64)
     counts = np.zeros(size, np.int64)
-    np.add.at(counts, cells.T, PERSON // rows)
+    # Flat, since `add.at` in NumPy 2.4 reads past the end of weights that it should broadcast.
+    np.add.at(counts, cells.ravel(), np.repeat(PERSON // rows, cells[:1].size))
     return counts
 
 
