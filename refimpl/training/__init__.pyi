@@ -1,5 +1,6 @@
 from .estimator import PrivateClassifier
 from .public import WithNames
+from .regression_score import RegressionScore
 from .regressor import PrivateRegressor
 from .report import Estimate, PrivacyReport, PrivateScore, Release
 
@@ -9,6 +10,7 @@ __all__ = [
     "PrivateClassifier",
     "PrivateRegressor",
     "PrivateScore",
+    "RegressionScore",
     "Release",
     "WithNames",
 ]

@@ -1,8 +1,8 @@
 """`private_score`: one pass over the rows, and then the releases of `score_tables.py`."""
 
 import functools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from scipy.special import ndtri
@@ -18,10 +18,11 @@ from refimpl.inputs.batches import Batch
 from refimpl.inputs.labels import class_indices
 from refimpl.linear.head import LinearClassifier, head_of, is_multilabel
 from refimpl.mechanisms.keys import key_on_stream, require_eager
+from refimpl.mechanisms.releases import Accountant
 from refimpl.training.delta import CountingAccountant, Target, default_delta
 from refimpl.training.embedded import rows_to_score
 from refimpl.training.noise_source import NoiseSource, arrange_payment
-from refimpl.training.report import PrivacyReport, PrivateScore
+from refimpl.training.report import PrivateScore
 from refimpl.training.score_tables import Outcomes, Scoring
 from refimpl_common import chunks
 
@@ -33,14 +34,12 @@ _GAP_STEPS = 2**12
 _WIDEST_GAP = 29
 """A class whose logit is this far behind the best has a probability that rounds to 0."""
 
+Judge: TypeAlias = Callable[[Batch, int], tuple[Array, ...]]
+"""From a batch and the number of its first row, its part of the `Outcomes`."""
+
 
 class PrivateScoreMixin(LinearClassifier):
     """Gives `PrivateClassifier` its `private_score`."""
-
-    budget: Budget | None
-    delta: float | None
-    privacy_report_: PrivacyReport
-    unit: str | None
 
     def private_score(
         self,
@@ -102,68 +101,98 @@ class PrivateScoreMixin(LinearClassifier):
         (True, 3.2)
         """
         check_is_fitted(self)
-        require_eager()
-        cuts = _checked_thresholds(thresholds)
-        confidence = checks.probability("confidence", confidence)
-        seed = None if random_state is None else checks.integer("random_state", random_state, 0)
-        check_unit(unit)
-        check_budget(budget := self.budget if budget is None else budget)
-        usual = self.delta or min(default_delta(budget), self.privacy_report_.delta)
-        target = Target(epsilon, usual if delta is None else delta, is_default=delta is None)
+        cuts, several = _checked_thresholds(thresholds), is_multilabel(self)
+        head = ExactHead(to_host(self.coef_), to_host(self.intercept_), several)
 
-        payment = arrange_payment(budget, "evaluation", target, seed)
-        outcomes = self._outcomes(X, y, groups, unit)
-        unit = "row" if outcomes.people is None else "group"
-        payment.declare_unit(unit)
-        noise = NoiseSource(key_on_stream(seed, _FIRST_STREAM), payment)
-        accountant = CountingAccountant(target, noise)
-        with noting_charges():
-            z = float(-ndtri((1 - confidence) / 2))
-            scoring = Scoring(outcomes, self.classes_.tolist(), accountant, z)
-            by_count = scoring.of_two_classes if len(self.classes_) == 2 else scoring.of_classes
-            return PrivateScore(
-                **(scoring.of_labels() if is_multilabel(self) else by_count(cuts)),
-                confidence=confidence,
-                epsilon=gaussian_epsilon(accountant.target.mu, accountant.target.delta),
-                delta=float(accountant.target.delta),
-                unit=unit,
-                seeded=seed is not None,
-                releases=tuple(accountant.releases),
-            )
-
-    def _outcomes(self, X: Any, y: Any, groups: Any, unit: str | None) -> Outcomes:
-        """The one pass over the rows. It checks them all, before there is any noise."""
-        head = ExactHead(to_host(self.coef_), to_host(self.intercept_), is_multilabel(self))
-        reader = rows_to_score(head_of(self), Batch(X, y, groups), unit=unit or self.unit)
-        parts: list[tuple[Array, Array, Array]] = []
-        people: list[Array] = []
-        numbers: dict[Any, int] = {}
-        for first_row, batch in reader:
-            if not parts:
-                if batch.y.ndim != 1 and not is_multilabel(self):
-                    raise ValueError(f"y should be a 1d array of labels, not {batch.y.shape}")
-                if unit is None and self.privacy_report_.unit == "group" and batch.groups is None:
-                    raise ValueError(
-                        "the model was fitted with groups, so unit='group' needs groups here too; "
-                        "pass those of the evaluated rows, or unit='row' if each row is another "
-                        "person's"
-                    )
-            if is_multilabel(self):
+        def judge(batch: Batch, first_row: int) -> tuple[Array, ...]:
+            if several:
                 labels = self._labels(batch.y, batch.x, first_row, y)
+            elif batch.y.ndim != 1:
+                raise ValueError(f"y should be a 1d array of labels, not {batch.y.shape}")
             else:
                 labels = class_indices(batch.y, self.classes_, first_row)
-            parts.append((labels, *head(to_host(batch.x))))
-            if batch.groups is not None:
-                own = [numbers.setdefault(name, len(numbers)) for name in batch.groups.tolist()]
-                people.append(np.array(own, np.int64))
-        if not parts:
-            raise ValueError("X has no rows")
-        if aliases := ids.aliases(numbers):
-            firsts = [numbers[aliases.get(name, name)] for name in numbers]
-            merged = np.unique(firsts, return_inverse=True)[1]
-            people = [merged[part] for part in people]
-        labels, best, confidence = map(np.concatenate, zip(*parts, strict=True))
-        return Outcomes(labels, best, confidence, np.concatenate(people) if people else None)
+            return labels, *head(to_host(batch.x))
+
+        def figures(outcomes: Outcomes, accountant: Accountant, z: float) -> dict[str, Any]:
+            scoring = Scoring(outcomes, self.classes_.tolist(), accountant, z)
+            by_count = scoring.of_two_classes if len(self.classes_) == 2 else scoring.of_classes
+            return scoring.of_labels() if several else by_count(cuts)
+
+        terms = Terms(epsilon, delta, unit, budget, confidence, random_state)
+        with noting_charges():
+            return PrivateScore(**evaluate(self, Batch(X, y, groups), terms, judge, figures))
+
+
+class Terms(NamedTuple):
+    """The arguments that every `private_score` takes, unchecked."""
+
+    epsilon: float
+    delta: float | None
+    unit: str | None
+    budget: Budget | None
+    confidence: float
+    random_state: int | None
+
+
+def evaluate(
+    model: Any,
+    given: Batch,
+    terms: Terms,
+    judge: Judge,
+    figures: Callable[[Outcomes, Accountant, float], dict[str, Any]],
+) -> dict[str, Any]:
+    """The fields of a score. Call it inside `noting_charges`."""
+    require_eager()
+    epsilon, delta, unit, budget, confidence, seed = terms
+    confidence = checks.probability("confidence", confidence)
+    seed = None if seed is None else checks.integer("random_state", seed, 0)
+    check_unit(unit)
+    check_budget(budget := model.budget if budget is None else budget)
+    usual = model.delta or min(default_delta(budget), model.privacy_report_.delta)
+    target = Target(epsilon, usual if delta is None else delta, is_default=delta is None)
+
+    payment = arrange_payment(budget, "evaluation", target, seed)
+    outcomes = _outcomes(model, given, unit, judge)
+    unit = "row" if outcomes.people is None else "group"
+    payment.declare_unit(unit)
+    noise = NoiseSource(key_on_stream(seed, _FIRST_STREAM), payment)
+    accountant = CountingAccountant(target, noise)
+    return {
+        **figures(outcomes, accountant, float(-ndtri((1 - confidence) / 2))),
+        "confidence": confidence,
+        "epsilon": gaussian_epsilon(accountant.target.mu, accountant.target.delta),
+        "delta": float(accountant.target.delta),
+        "unit": unit,
+        "seeded": seed is not None,
+        "releases": tuple(accountant.releases),
+    }
+
+
+def _outcomes(model: Any, given: Batch, unit: str | None, judge: Judge) -> Outcomes:
+    """The one pass over the rows. It checks them all, before there is any noise."""
+    head = head_of(model)
+    reader = rows_to_score(head, given, unit=unit or model.unit, numeric=head.classes is None)
+    parts: list[tuple[Array, ...]] = []
+    people: list[Array] = []
+    numbers: dict[Any, int] = {}
+    for first_row, batch in reader:
+        if unit is None and model.privacy_report_.unit == "group" and batch.groups is None:
+            raise ValueError(
+                "the model was fitted with groups, so unit='group' needs groups here too; pass "
+                "those of the evaluated rows, or unit='row' if each row is another person's"
+            )
+        parts.append(judge(batch, first_row))
+        if batch.groups is not None:
+            own = [numbers.setdefault(name, len(numbers)) for name in batch.groups.tolist()]
+            people.append(np.array(own, np.int64))
+    if not parts:
+        raise ValueError("X has no rows")
+    if aliases := ids.aliases(numbers):
+        firsts = [numbers[aliases.get(name, name)] for name in numbers]
+        merged = np.unique(firsts, return_inverse=True)[1]
+        people = [merged[part] for part in people]
+    labels, best, confidence = map(np.concatenate, zip(*parts, strict=True))
+    return Outcomes(labels, best, confidence, np.concatenate(people) if people else None)
 
 
 class ExactHead:
