@@ -33,6 +33,7 @@ from .training import (
     PrivateClassifier,
     PrivateRegressor,
     PrivateScore,
+    RegressionScore,
     WithNames,
 )
 
@@ -54,6 +55,7 @@ __all__ = [
     "PrivateClassifier",
     "PrivateRegressor",
     "PrivateScore",
+    "RegressionScore",
     "RemovableClassifier",
     "Sanitizer",
     "Shares",

@@ -18,13 +18,14 @@ between knots. A row's error is e = y − u(w·v). A fit is this list of release
 | Gram matrix       | x xᵀ                                        | 1           | strong signal    |
 | error sizes       | 1 to the power of two of e, or of e/u′      | 1           | before each clip |
 | gradient          | x · e/u′, shortened for a long v, clipped   | the clip    | in each round    |
+| score sizes       | the distance of w·v from its mean, capped   | the cap     | with no Gram     |
 | near knots        | 1, shared by the two knots round w·v        | 1           | after each stage |
 | errors near knots | e, clipped and shared likewise              | the clip    | after each stage |
 
 A person adds their rows' mean. From the target on, each share is a part of what is left, and the
 last takes all of that. The sums and the accountant are those of `private_descent.py`, which says
 what they guarantee. Here the sums are `Rows.histogram`, and the methods `distances`, `gram`,
-`error_sizes`, `error_gradient` and `near_knots`.
+`error_sizes`, `error_gradient`, `score_sizes` and `near_knots`.
 
 Departures from the paper, which is given its bounds and tunes its clips:
 
@@ -132,7 +133,7 @@ class Problem(NamedTuple):
 def fit(rows: Rows, accountant: Accountant, options: Options) -> Regression:
     refuse_huge_noise(rows, accountant, LEAST_SHARE**2)
     count = float(accountant.release("count", rows.count(), 1.0, COUNT_SHARE))
-    people = max(count, accountant.scale(1.0, COUNT_SHARE), 1.0)
+    people = max(count, accountant.scale(1.0, COUNT_SHARE) / 4, 1.0)
     strength = people * accountant.mu * math.sqrt(accountant.remaining)
     signal = signal_of(strength, 1, rows.width, 1.0)
     learns = signal > LEARNABLE and strength > 8 * LEARNABLE
@@ -277,7 +278,7 @@ def turned(problem: Problem, v: Array, back: bool = False) -> Array:
 
 
 def release_weights(problem: Problem, model: Model, rounds: int, share: float) -> Model:
-    sums, accountant, people, length, (values, _, edge), variance = problem
+    sums, accountant, people, length, (values, vectors, edge), variance = problem
     sizes, noise = model.sizes, accountant.scale(1.0, share)
     hopes = values + min(edge / 4, people / len(values))  # noise hides the small eigenvalues
 
@@ -305,6 +306,8 @@ def release_weights(problem: Problem, model: Model, rounds: int, share: float) -
 
     # The gradient is about linear, so the rounds' mean is one fine gradient, for one last step.
     z, g = np.average(seen, 0, np.minimum(np.arange(1, rounds + 1), rounds / 3) ** 2)
+    if vectors is None:  # then there is no telling what the evidence should be
+        return model._replace(w=z / length)
     own = noise_at(clip) / (1 - clipped) ** 2
     shapes = [hopes**-tilt / np.sum(hopes ** (1 - tilt)) for tilt in (0, 0.5, 1)]
     priors = np.array([variance * people * shape / 2**k for shape in shapes for k in range(10)])
@@ -351,7 +354,13 @@ def release_link(problem: Problem, model: Model, count: int, share: float, measu
     sums, accountant, people, length, spectrum, variance = problem
     places, bell = places_of(count)
     deviation = math.sqrt(np.sum(turned(problem, model.w * length) ** 2 * spectrum.values) / people)
-    knots = model.w[-1] * sums.feature + places * max(deviation, 1e-4 * math.sqrt(variance))
+    middle = float(model.w[-1] * sums.feature)
+    if spectrum.vectors is None and deviation:
+        cap, own = 2 * math.sqrt(variance), share / 6
+        exact = sums.score_sizes(model.w, model.link._replace(first=middle, gap=cap))
+        mean = max(float(accountant.release("score sizes", exact, cap, own)), accountant.scale(cap, own))
+        deviation, share = max(deviation, 1.25 * mean / people), share - own
+    knots = middle + places * max(deviation, 1e-4 * math.sqrt(variance))
     model = model._replace(link=with_slopes(knots, np.interp(knots, *model.link.extended(1e6))))
     if measures:
         model, share = release_sizes(sums, accountant, model, share / 5, True), share * 4 / 5

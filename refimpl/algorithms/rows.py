@@ -270,6 +270,10 @@ class RowSums:
         """x · e/slope · min(1, `reach`/‖v‖), clipped to `clip`; `clip`. The slope is the link's."""
         return self._at(outer_products(_error_entries, (self._rows.width,)), w, link, clip, reach)
 
+    def score_sizes(self, w: Array, link: Link) -> ExactSum:
+        """The distance from w v to the link's first knot, up to one gap; the gap."""
+        return self._at(tally(_score_sizes, ()), w, link)
+
     def near_knots(self, w: Array, link: Link, clip: float | None = None) -> ExactSum:
         """1, or else e clipped to `clip`, shared between the two knots round w v; 1, or `clip`."""
         return self._at(tally(_near_knots, link.values.shape), w, link, clip)
@@ -416,9 +420,15 @@ def _error_entries(
     rows: Rounded, w: Array, step: float, first: float, table: Array, clip: float, reach: float
 ) -> Array:
     xp, (_, e, slopes) = array_namespace(w), errors(rows, w, step, first, table)
-    e = xp.clip(e / (slopes * clip) * xp.clip(reach / rows.lengths, max=1.0), min=-1.0, max=1.0)
+    e = xp.clip(e / (slopes * clip * xp.clip(rows.lengths / reach, min=1.0)), min=-1.0, max=1.0)
     longest = longest_entries(rows)
     return as_bytes(xp.minimum(dithered((e * longest)[None, :], rows.phases), longest))
+
+
+@compiled
+def _score_sizes(rows: Rounded, w: Array, step: float, first: float, table: Array) -> Array:
+    places, _, _ = errors(rows, w, step, first, table)
+    return as_bytes(dithered(array_namespace(w).abs(places)[None, :] * BYTE, rows.phases))
 
 
 @compiled
