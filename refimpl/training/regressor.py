@@ -8,10 +8,15 @@ from sklearn.base import RegressorMixin
 from refimpl import container
 from refimpl.accounting import Budget
 from refimpl.accounting.charges import noting_charges
+from refimpl.dispatch import Array, to_host
 from refimpl.inputs.batches import Batch
-from refimpl.linear.head import fill_head
+from refimpl.linear.head import fill_head, head_of
+from refimpl.mechanisms.releases import Accountant
 from refimpl.training.estimator import PrivateModel
+from refimpl.training.evaluation import Terms, evaluate
 from refimpl.training.fit import Folder
+from refimpl.training.regression_score import ErrorScoring, RegressionScore, exact_errors
+from refimpl.training.score_tables import Outcomes
 
 _SAVED_SETTINGS = ("epsilon", "delta", "unit")
 
@@ -93,6 +98,34 @@ class PrivateRegressor(RegressorMixin, PrivateModel):
         with noting_charges():
             self.link_ = self._fit(settings, given, None, checkpoint, scratch, distributed).link
         return self
+
+    def private_score(
+        self,
+        X: Any,
+        y: Any = None,
+        groups: Any = None,
+        *,
+        epsilon: float,
+        delta: float | None = None,
+        unit: str | None = None,
+        budget: Budget | None = None,
+        confidence: float = 0.95,
+        random_state: int | None = None,
+    ) -> RegressionScore:
+        """R² and the errors' size on private rows, under (epsilon, delta)-privacy for them.
+
+        The arguments are those of `PrivateClassifier.private_score`.
+        """
+        head, terms = head_of(self), Terms(epsilon, delta, unit, budget, confidence, random_state)
+
+        def judge(batch: Batch, first_row: int) -> tuple[Array, ...]:
+            return exact_errors(head, to_host(batch.x), batch.y)
+
+        def figures(outcomes: Outcomes, accountant: Accountant, z: float) -> dict[str, Any]:
+            return ErrorScoring(outcomes, [], accountant, z).figures()
+
+        with noting_charges():
+            return RegressionScore(**evaluate(self, Batch(X, y, groups), terms, judge, figures))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, whole or not at all. It holds no seed and no budget."""
