@@ -12,7 +12,7 @@ from refimpl.dispatch import Array, known_backend, to_host, unsplit
 from refimpl.embedding import Embedder
 from refimpl.inputs import containers, labels, raw
 from refimpl.inputs.batches import is_stream, raw_batches
-from refimpl.inputs.encoding import Encoding
+from refimpl.inputs.encoding import Encoding, declarations
 from refimpl.inputs.ids import require_aligned
 from refimpl.linear.features import Features, require_declared
 from refimpl.linear.prediction import Head, hashed_with
@@ -203,6 +203,8 @@ def check_settings(model: LinearModel) -> None:
 def head_contents(model: LinearModel, settings: tuple[str, ...]) -> Contents:
     """The model's file, with these of its settings."""
     values = {name: np.asarray(getattr(model, name)).item() for name in settings}
+    if declared := declarations(getattr(model, "columns", None)):
+        values["declared"] = Encoding((*declared.values(),)).to_json()
     return head_of(model).contents(values)
 
 
@@ -223,4 +225,8 @@ def fill_head(
         layout["feature_names_in_"] = np.array(head.feature_names, dtype=object)
     model._adopt(head.classes, layout, head.embedder, head.encoding)
     model.embedder = head.embedder
+    if declared := Encoding.from_json(config.get("declared", [])).columns:
+        model.set_params(columns={c.name: c.width or c.knots or [*c.categories] for c in declared})
+    if head.encoding is not None and (texts := head.encoding.schema.texts):
+        model.set_params(text=[*texts])
     file_columns(model).update(head.columns)

@@ -1,18 +1,5 @@
 """Clipping, noise and projection on any array type."""
 
-from refimpl.mechanisms.clipping import clip, clip_rows, clipped_sum
-from refimpl.mechanisms.keys import NoiseKey
-from refimpl.mechanisms.noise import noisy
-from refimpl.mechanisms.sampling import poisson_batches
-from refimpl.mechanisms.sanitizer import Sanitizer, project_psd
+import lazy_loader
 
-__all__ = [
-    "NoiseKey",
-    "Sanitizer",
-    "clip",
-    "clip_rows",
-    "clipped_sum",
-    "noisy",
-    "poisson_batches",
-    "project_psd",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

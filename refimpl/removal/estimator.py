@@ -157,6 +157,7 @@ class RemovableClassifier(CertifiedModel):
             classes = classes_in(labels)
         else:
             classes = classes_for(listed, labels.dtype.kind == "U")
+        indices = class_indices(labels, classes)
         names, index_ignored = admission.fit_ids(ids, X, y, x)
         with self._lock:
             old = self._state
@@ -173,7 +174,7 @@ class RemovableClassifier(CertifiedModel):
             values = matrix.copy_of(x, is_sparse)
             if old and ledger.private_models(entries):
                 admission.require_same_people(old.rows, values, names)
-            rows = Retained.of(values, class_indices(labels, classes), names)
+            rows = Retained.of(values, indices, names)
             settings.check_scale(guarantee, rows.x)
             report = RemovalReport(guarantee, listed is not None, "", b"", pairs)
             state = RemovalState(rows, b"", entries, 0.0, index_ignored, numbered)

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
-from scipy.sparse import csr_array, issparse, vstack
 
 from refimpl.dispatch import Array, to_host
-from refimpl.inputs.sparse import CompressedRows, dense
+from refimpl.inputs.sparse import CompressedRows, dense, is_scipy
 
 _HASHED_ENTRIES = 2**15  # a float64 copy of this many stays in the cache
 
@@ -22,14 +21,16 @@ def copy_of(x: Array, sparse: bool, dtype: Array = None) -> Array:
     dtype = np.result_type(x.dtype, np.float32) if dtype is None else dtype
     with np.errstate(over="ignore"):
         if not sparse:
-            return np.array(dense(x) if issparse(x) else x, dtype, order="C")
+            return np.array(dense(x) if is_scipy(x) else x, dtype, order="C")
+        from scipy.sparse import csr_array
+
         values = csr_array(x.astype(dtype))
     values.eliminate_zeros()
     return values
 
 
 def tensors_of(x: Array) -> dict[str, Array]:
-    if not issparse(x):
+    if not is_scipy(x):
         return {"rows": x}
     columns, starts = x.indices.astype(np.int32), x.indptr.astype(np.int64)
     return {"rows": x.data, "row_columns": columns, "row_starts": starts}
@@ -39,6 +40,8 @@ def from_tensors(tensors: dict[str, Array]) -> Array:
     values = np.require(tensors["rows"], requirements="W")
     if "row_starts" not in tensors:
         return values
+    from scipy.sparse import csr_array
+
     columns, starts = tensors["row_columns"], tensors["row_starts"]
     x = csr_array((values, columns, starts), (len(starts) - 1, tensors["coef"].shape[1]), copy=True)
     x.check_format()
@@ -48,20 +51,24 @@ def from_tensors(tensors: dict[str, Array]) -> Array:
 
 
 def stacked(first: Array, second: Array) -> Array:
-    return vstack([first, second], "csr") if issparse(first) else np.concatenate([first, second])
+    if not is_scipy(first):
+        return np.concatenate([first, second])
+    from scipy.sparse import vstack
+
+    return vstack([first, second], "csr")
 
 
 def squared_lengths(x: Array) -> Array:
     """In float64. Not finite for a row that is not."""
     with np.errstate(over="ignore"):
-        if issparse(x):
+        if is_scipy(x):
             return x.astype(np.float64).power(2).sum(axis=1)
         return np.einsum("ij,ij->i", x, x, dtype=np.float64)
 
 
 def certified_bytes(x: Array) -> Iterator[Array]:
     """Of each row: its values in float64, which in a sparse one follow their columns in int64."""
-    if issparse(x):
+    if is_scipy(x):
         columns, values = x.indices.astype("<i8"), x.data.astype("<f8")
         yield from (columns[a:b].tobytes() + values[a:b].tobytes() for a, b in pairwise(x.indptr))
         return
@@ -83,7 +90,7 @@ def loose_hashes(x: Array) -> list[int]:
         return hash((columns[filled].tobytes(), values[filled].tobytes()))
 
     with np.errstate(over="ignore"):
-        if issparse(x):
+        if is_scipy(x):
             columns = x.indices.astype(np.int32)
             return [of(columns[a:b], x.data[a:b]) for a, b in pairwise(x.indptr)]
         columns = np.arange(x.shape[1], dtype=np.int32)

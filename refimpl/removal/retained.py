@@ -9,15 +9,14 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
-from scipy.sparse import issparse
 
 from refimpl.dispatch import Array
 from refimpl.inputs.ids import Id, person
 from refimpl.inputs.labels import class_indices
+from refimpl.inputs.sparse import is_scipy
 from refimpl.removal import matrix
 from refimpl.removal.certificate import ClassWeight, Guarantee, VerificationError
 from refimpl.removal.ledger import Ledger, Proof, check_chain, forgotten
-from refimpl_common.removal.sparse import without_rows
 
 _ARRAYS = ("labels", "digests", "live")
 
@@ -64,7 +63,9 @@ class Retained:
         for at in positions.tolist():
             ids[at] = None
         live[positions] = False
-        x = without_rows(self.x, positions) if issparse(self.x) else self.x
+        from refimpl_common.removal.sparse import without_rows  # which predicting does not need
+
+        x = without_rows(self.x, positions) if is_scipy(self.x) else self.x
         return replace(self, x=x, ids=ids, live=live)
 
     def extended(self, x: Array, labels: Array, ids: list[Id]) -> Self:
@@ -78,7 +79,7 @@ class Retained:
 
     def wipe(self, positions: Array) -> None:
         self.labels[positions] = self.digests[positions] = 0
-        if issparse(self.x):  # of which `without` has made a copy
+        if is_scipy(self.x):  # of which `without` has made a copy
             self.x.data[:] = self.x.indices[:] = 0
         else:
             self.x[positions] = 0
