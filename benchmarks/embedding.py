@@ -57,7 +57,7 @@ def speed(setup: Setup) -> None:
 def _scores(setup: Setup, x: np.ndarray, y: np.ndarray, *test: np.ndarray) -> list[str]:
     classes = np.unique(y)
     private = [
-        refimpl.PrivateClassifier(epsilon=3, delta=DELTA, classes=classes, seed=seed)
+        refimpl.PrivateClassifier(epsilon=3, delta=DELTA, classes=classes, random_state=seed)
         .fit(x, y)
         .score(*test)
         for seed in range(setup.seeds)
