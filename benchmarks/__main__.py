@@ -10,6 +10,7 @@ from benchmarks import datasets
 # Imported on use, so that a section needs its own peers alone.
 SECTIONS = {
     "fit": "speed.whole_fit",
+    "predict": "prediction.speed",
     "sparse": "scale.sparse_fit",
     "compiling": "speed.compiling",
     "step": "speed.gradient_step",
