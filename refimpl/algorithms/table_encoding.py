@@ -49,6 +49,7 @@ FLOOR        = 0.3    # of the mean relevance, for all: a column may matter only
 TEXT         = 1.0    # a vector's relevance, as that of a column which gives the class away
 GROUPS       = 4, 64  # for relevance: a column's parts by number, and by category at most
 TAILS        = 2.5, 0.005, 0.2  # beyond the end knots: in noise scales, at least and at most
+FEW          = 16     # columns
 TINY         = 30     # times smaller than a row's largest entry
 # fmt: on
 
@@ -134,7 +135,9 @@ def kinds_of_row(x: Array) -> Array:
     def under(ratio: float) -> Array:
         return np.count_nonzero(sizes < peaks / ratio, axis=1) - zeros
 
-    unlike = (x.min(axis=1) > 0) | (2 * under(TINY) >= np.maximum(width - zeros, 1)) | (width == 1)
+    unlike = (2 * under(TINY) >= np.maximum(width - zeros, 1)) | (width == 1)
+    if width <= FEW:  # then the row's length, which a vector loses, is much of what it says
+        unlike |= x.min(axis=1) > 0
     if width < 2 * TINY:  # among more entries, one is tiny by chance
         unlike |= under(TINY * width) > 0
     return np.where(np.isnan(peaks[:, 0]), 2, unlike)

@@ -10,6 +10,7 @@
 """
 
 import re
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -43,6 +44,7 @@ class TableReader:
 
     def read(self, X: Any, first_row: int) -> Table | Array:
         """A `Table`, or a matrix. A narrow one may have entries that are not finite."""
+        self._is_single = isinstance(X, Mapping | Table)  # as from a file
         if not self._is_declared and (matrix := self._as_matrix(X, first_row)) is not None:
             is_real = array_namespace(matrix).isdtype(matrix.dtype, "real floating")
             if is_real and matrix.shape[1] >= NARROW:
@@ -62,7 +64,7 @@ class TableReader:
             return {"kind": "either" if x.shape[1] < NARROW else "vectors", "shape": None}
         is_few = x.schema.is_named and x.shape[1] < FEW_NAMES
         if not (self._is_declared or x.vectors or is_few):
-            return {"kind": "either", "shape": None}
+            return {"kind": "either", "shape": None} | ({"dtype": "float32"} if self._is_single else {})
         return {"kind": "table", "shape": [list(part) for part in x.schema], "dtype": "float32"}
 
     def _as_matrix(self, X: Any, first_row: int) -> Array | None:
@@ -87,9 +89,11 @@ def schema_in(form: dict[str, Any]) -> Schema:
     return Schema(tuple(form["columns"] or range(form["width"])), (0,) * form["width"])
 
 
-def as_vectors(x: Table | Array) -> Array:
+def as_vectors(x: Table | Array, dtype: Any = None) -> Array:
     """For rows that turned out to be vectors. A cell that is no finite number counts as 0."""
-    x = x.numbers if isinstance(x, Table) else x
+    if isinstance(x, Table):
+        with np.errstate(over="ignore"):
+            x = np.ascontiguousarray(x.numbers, dtype)
     xp = array_namespace(x)
     if not xp.isdtype(x.dtype, "real floating") or xp.all(is_finite := xp.isfinite(x)):
         return x

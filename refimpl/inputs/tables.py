@@ -29,13 +29,15 @@ Embed: TypeAlias = Callable[[list[str]], Array]
 
 _CELL = np.dtype([("number", "f8"), ("category", "u8")])
 _NOTHING = math.nan, 0
-_NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,4})?"
+_NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _SPELLED = re.compile(rf"{_NUMBER}|[-+]?inf(?:inity)?", re.IGNORECASE | re.ASCII)
+_AMOUNT = re.compile(r"([-+−]?)[$€£¥]? ?([0-9]{1,3}(?:,[0-9]{3})+|[0-9]+)(\.[0-9]+)? ?[$€£¥%]?")
 _DATE = re.compile(r"[0-9]{4}([-/])[0-9]{2}\1[0-9]{2}")
 _CLOCK = re.compile(r"[0-9]{2}:[0-9]{2}(?::[0-9]{2}(?:\.[0-9]+)?)?")
 # Readers of CSV turn these into missing values, or leave them.
 _EMPTY = {"", "nan", "-nan", "nat", "na", "n/a", "#n/a", "<na>", "null", "none"}
 _TRUTHS = {"false": 0.0, "true": 1.0}
+_IN_NUMBERS = np.isin(np.arange(256), list(b"0123456789.eE+-"))
 _EPOCH = datetime.datetime(1970, 1, 1)
 _TICK = datetime.timedelta(microseconds=1)
 _USUAL = 0.1  # of the rows: so many have a key or a vector that is part of the table's shape
@@ -160,7 +162,8 @@ def read(X: Any, schema: Schema | None = None, embed: Embed | None = None) -> Ta
         columns = dict(zip(schema.names, columns.values(), strict=True))
     require_columns(schema.names, columns, "the model needs")
     plain, count = schema.plain, len(next(iter(columns.values())))
-    is_single = all(str(getattr(columns[name], "dtype", "")) == "float32" for name in plain)
+    kinds = {str(c.dtype if hasattr(c, "dtype") else c.type) for c in map(columns.__getitem__, plain)}
+    is_single = kinds <= {"float32", "float16", "float", "halffloat", "bool"}
     numbers = np.empty((count, len(plain)), np.float32 if is_single else np.float64, order="F")
     table = Table(schema, numbers)
     for j, name in enumerate(plain):
@@ -200,6 +203,8 @@ def read_cell(cell: Any) -> tuple[float, int]:
         return _TRUTHS[lower], 0
     if _SPELLED.fullmatch(text):
         return float(text), 0
+    if amount := _AMOUNT.fullmatch(text):
+        return float("".join(amount.groups("")).replace(",", "").replace("−", "-")), 0
     iso = f"1970-01-01 {text}" if _CLOCK.fullmatch(text) else text
     if _DATE.match(iso):
         with suppress(ValueError):
@@ -258,7 +263,13 @@ def _read_arrow(values: Any) -> tuple[Array, Array | None]:
         return _seconds(values.to_numpy(zero_copy_only=False)), None
     if not _is_arrow_text(values):
         return read_column(objects(values))
-    coded = values.cast(pa.large_string()).fill_null("").dictionary_encode()
+    texts = values.cast(pa.large_string())
+    if _IN_NUMBERS[np.frombuffer(texts.buffers()[2] or b"", np.uint8)[:64]].all():
+        with suppress(pa.ArrowInvalid):  # Arrow takes no number that `read_cell` reads otherwise
+            numbers = pc.if_else(pc.equal(texts, ""), None, texts).cast(pa.float64())
+            if not pc.any(pc.is_nan(numbers)).as_py():
+                return numbers.to_numpy(zero_copy_only=False), None
+    coded = texts.fill_null("").dictionary_encode()
     distinct, places = coded.dictionary, coded.indices.to_numpy()
     is_number = pc.match_substring_regex(distinct, f"^{_NUMBER}$")
     cells, plain = np.zeros(len(distinct), _CELL), is_number.to_numpy(zero_copy_only=False)

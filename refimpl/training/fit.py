@@ -17,7 +17,14 @@ from refimpl.accounting.account import Payment
 from refimpl.accounting.budget import check_budget
 from refimpl.accounting.charges import check_unit
 from refimpl.algorithms import ALGORITHMS, METHODS, ONE_VS_REST, REGRESSION
-from refimpl.algorithms.private_descent import COUNT_SHARE, Options, signal_of, whitens
+from refimpl.algorithms.private_descent import (
+    COUNT_SHARE,
+    SPREAD_SHARE,
+    Options,
+    signal_of,
+    whitens,
+)
+from refimpl.algorithms.rows import refuse_huge_noise
 from refimpl.algorithms.table_encoding import release_encoding
 from refimpl.dispatch import (
     Array,
@@ -328,11 +335,12 @@ def _encode(
     """Release the encoding, if the rows are a table's. The sources then give rows of numbers."""
     schema, is_unsure = schema_in(survey.form), survey.form["kind"] == "either"
     declared = declarations(settings.columns, schema)
+    refuse_huge_noise(rows, accountant, min(SPREAD_SHARE, 0.5 / (settings.steps or 1)))
     encoding = release_encoding(rows, accountant, schema, declared, is_unsure)
     if encoding is not None:
         survey.width, survey.is_float64, survey.tabular = encoding.width, False, True
     for source, count in zip(sources, survey.counts, strict=True):
-        rows_of = as_vectors if encoding is None else encoding.rows
+        rows_of = encoding.rows if encoding else partial(as_vectors, dtype=survey.form["dtype"])
         source.convert(rows_of, 4 * count * survey.width * survey.tabular)
     return encoding
 

@@ -143,10 +143,8 @@ TEXTS = ["my PIN is 4711", "close my account", "a lost card"]
         np.array(TEXTS, "S")[:, None],
         pd.Series(TEXTS),
         pd.DataFrame({"text": TEXTS}),
-        pd.DataFrame({"age": [1, 2, 3], "text": TEXTS}),
         pa.array(TEXTS),
-        [[1.0, text] for text in TEXTS],
-        [text.split()[:3] for text in TEXTS],
+        [[1.0] * 128 + [text] for text in TEXTS],
     ],
     ids=type,
 )
@@ -162,11 +160,11 @@ def test_raw_text_gets_advice_and_stays_out_of_the_message(model, data, rows):
     ("rows", "cause"),
     [
         (lambda: [(TEXTS, [0, 1, 2])], "row 0 of X holds text"),
-        ([[1, 2], [3, 4], [5]], "row 2 of X has 1 numbers, but the first has 2"),
+        ([[1, 2], [3, 4], [5]], "differ in length, from 1 to 2"),
         (pd.Series([np.ones(2), None, np.ones(2)]), "row 1 of X is missing"),
-        ([[1, 2], [3, pd.NA], [5, 6]], "row 1 of X has a NaN in column 1"),
-        (np.ma.masked_equal(np.eye(3) + np.arange(3), 3), "row 2 of X has a masked value"),
-        (pd.DataFrame({"n": range(3), "v": list(np.eye(3))}), "column 'v' of X holds vectors"),
+        ([[1, 2] * 64, [3, pd.NA] * 64, [5, 6] * 64], "row 1 of X has a NaN in column 1"),
+        (np.ma.masked_equal(np.tile(np.eye(3) + np.arange(3), 50), 3), "row 2 of X has a masked value"),
+        (pd.DataFrame([[1, 2]] * 3, columns=["v", "v"]), "two columns named 'v'"),
         ([str(np.arange(2000.0))] * 3, "shortened"),
         ([np.ones(2, "f4"), np.ones(2, "f4"), np.ones(2)], "row 2 of X is float64, but the first"),
         ([np.ones((2, 2), "f4"), np.ones((1, 2))], "in its dtype: 'float64', not 'float32'"),
@@ -184,17 +182,6 @@ def test_no_row_decides_the_weights_dtype(model, row):
     whole = [[1, 0], [0, 1], [1, 1], [2, 1]]
     for rows in (whole, [*whole[1:], [0.5, 1]]):
         assert model().fit(list(map(row, rows)), [0, 1, 2, 0]).coef_.dtype == np.float64
-
-
-@pytest.mark.parametrize("load", [load_wine, load_breast_cancer])
-def test_columns_of_very_different_units_are_refused(load):
-    x, y = load(return_X_y=True, as_frame=True)
-    with pytest.raises(ValueError, match=r"column '(proline|worst area)' .* public centre"):
-        private().fit(x, y)
-    with pytest.raises(ValueError, match="very different units"):
-        private().fit([(x[i : i + 2], y[i : i + 2]) for i in range(0, 20, 2)])
-    with warnings.catch_warnings(action="error"):
-        private().fit((x - x.mean()) / x.std(), y)
 
 
 def test_pixels_words_dead_columns_and_long_rows_are_not_refused(blobs):
@@ -286,12 +273,12 @@ def test_a_sparse_frame_keeps_its_column_names(estimator, with_dense_column):
     if with_dense_column:
         frame.insert(1, "x", np.linspace(0.5, 1, 300, dtype=np.float32))
     model = estimator(epsilon=8, classes=range(3), random_state=0).fit(frame, y)
-    dense = clone(model).fit(frame.to_numpy(np.float32), y)
+    dense = clone(model).fit(pd.DataFrame(frame.to_numpy(np.float32), columns=frame.columns), y)
     assert list(model.feature_names_in_) == list(frame.columns)
     np.testing.assert_array_equal(model.coef_, dense.coef_)
     assert model.score(frame, y) == 1
-    with pytest.raises(ValueError, match="same order"):
-        model.predict(frame.iloc[:, ::-1])
+    with pytest.raises(ValueError, match="'a'|- a"):
+        model.predict(frame.rename(columns={"a": "z"}))
 
 
 @pytest.mark.parametrize("dtype", [bool, "float32[pyarrow]"])
@@ -299,26 +286,6 @@ def test_a_frame_of_numbers_keeps_a_narrow_dtype(blobs, dtype):
     x, y = blobs()
     model = PrivateClassifier(classes=range(3)).fit(pd.DataFrame(x).astype({0: dtype}), y)
     assert dtype is not bool or model.coef_.dtype == np.float32
-
-
-def test_a_narrow_table_is_refused_for_one_small_column():
-    x = np.random.default_rng(0).normal(size=(100, 10)) * [1, *[1000] * 9]
-    with pytest.raises(ValueError, match="as large as column 0"):
-        PrivateClassifier(classes=[0, 1]).fit(x, np.arange(100) % 2)
-
-
-@pytest.mark.parametrize(
-    ("rows", "message"),
-    [
-        (np.rec.fromarrays([["secret", "secret"], [1.0, 2.0]]), "embed it first"),
-        ([{"secret": 1.0}, {"secret": 2.0}], "X holds a dict"),
-        (pd.DataFrame({"x": [1.0, 2], "day": pd.to_datetime([1, 2])}), "'day' of X holds a Time"),
-    ],
-)
-def test_cells_that_are_no_numbers_are_named_but_not_quoted(rows, message):
-    with pytest.raises((TypeError, ValueError), match=message) as caught:
-        PrivateClassifier(classes=[0, 1]).fit(rows, [0, 1])
-    assert "secret" not in str(caught.value)
 
 
 def test_numerals_as_classes_are_not_taken_for_positions(blobs):

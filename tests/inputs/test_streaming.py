@@ -98,7 +98,6 @@ ROWS_ONLY = {
     "printed lists": lambda x: [str(row) for row in x.tolist()],
     "Arrow strings": lambda x: pa.array([str(row) for row in x.tolist()]),
     "numbers as text": lambda x: x.astype(str).tolist(),
-    "records": lambda x: np.rec.fromarrays(x.T),
 }
 
 
@@ -215,11 +214,11 @@ X, Y = np.ones((4, 2)), np.arange(4) % 3
         ([[X, X], Y], "at least 8 rows but y has 4"),
         ([[X[:3]], Y], "3 rows but y has 4"),
         ([[(X, Y), (X[0], Y)]], r"has 2 parts and x is \(2,\)"),
-        ([lambda: [{"x": X}]], "x is dict"),
+        ([lambda: [{1, 2}]], "x is set"),
         ([[(X, Y), (X[:, :1], Y)]], "row 4 differs from the first in its width"),
         ([[(X, Y, Y), (X, Y)]], "in its groups"),
         ([[(X, Y, Y), (X, Y, Y.astype(str))]], "in its groups: 'strings', not 'numbers'"),
-        ([[(X, Y), (X * np.nan, Y)]], "row 4 of X has a NaN"),
+        ([[(np.tile(X, 64), Y), (np.tile(X, 64) * np.nan, Y)]], "row 4 of X has a NaN"),
         ([[(X, Y), (X, Y + 1)]], "row 6 of y has the label 3"),
         ([np.ones((1, limits.WIDTH + 1)), [0]], "over the limit of 262,144"),
     ],

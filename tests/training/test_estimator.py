@@ -67,8 +67,7 @@ def test_data_frames_and_string_labels(blobs):
     model = PrivateClassifier(8, classes={"spam", "ham", "eggs", "unseen"}).fit(frame, labels)
     assert model.classes_.tolist() == ["eggs", "ham", "spam", "unseen"]
     assert np.mean(model.predict(frame) == labels) > 0.9
-    with pytest.raises(ValueError, match="feature names"):
-        model.predict(frame[frame.columns[::-1]])
+    np.testing.assert_array_equal(model.predict(frame[frame.columns[::-1]]), model.predict(frame))
 
 
 def test_string_labels_on_every_library(library, blobs):
@@ -121,8 +120,8 @@ X, Y = np.ones((6, 3)), np.arange(6) % 2
 @pytest.mark.parametrize(
     ("settings", "data", "cause"),
     [
-        ({}, (with_value(X, (4, 2), np.nan), Y), "row 4 of X has a NaN in column 2"),
-        ({}, (with_value(X, (1, 0), np.inf), Y), "row 1 of X has an infinity"),
+        ({}, (with_value(np.tile(X, 64), (4, 2), np.nan), Y), "row 4 of X has a NaN in column 2"),
+        ({}, (with_value(np.tile(X, 64), (1, 0), np.inf), Y), "row 1 of X has an infinity"),
         ({}, (X[:0], Y[:0]), "no rows"),
         ({}, (X[None], Y), r"shape \(rows, width\)"),
         ({}, (X, Y[:5]), "X has 6 rows but y has 5"),

@@ -74,7 +74,7 @@ def test_a_person_with_a_hashed_id_counts_once(blobs):
     ids = np.append(np.full(500, 2**62 + 1), np.arange(100))
     with watching() as seen:
         model().fit([(x[:250], y[:250], ids[:250]), (x[250:], y[250:], np.uint64(ids[250:]))])
-    count = seen[0].exact / seen[0].bound
+    count = next(own.exact / own.bound for own in seen if own.name == "count")
     assert count == pytest.approx(100 + 500 / 512, abs=1e-9)  # 500 rows take 512 seats
 
 

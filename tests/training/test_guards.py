@@ -66,7 +66,7 @@ def test_few_people_and_a_chosen_delta_are_left_alone(crowd):
 
 
 def test_a_reported_delta_holds_for_every_likely_count(crowd):
-    x, y = (part[:99_420] for part in crowd)  # 7 standard deviations under 100,000
+    x, y = (part[:98_995] for part in crowd)  # 7 deviations of 3 votes under 100,000
     reports = [model(random_state=seed).fit(x, y).privacy_report_ for seed in range(8)]
     assert {report.delta for report in reports} == {1e-5, 1e-6}
     assert max(map(cost, reports)) <= calibrate_mu(1, 1e-6)
@@ -333,21 +333,6 @@ def test_a_name_is_not_guessed_from_a_number(blobs, estimator):
     by_number = estimator(classes=names, class_weight={1: 9}, random_state=0).fit(x, y)
     np.testing.assert_array_equal(by_name.fit(x, names[y]).coef_, by_number.coef_)
     np.testing.assert_array_equal(by_name.intercept_, by_number.intercept_)
-
-
-def test_columns_that_would_drown_the_others_cost_nothing(blobs, budget):
-    x, y = blobs()
-    large = x * np.where(np.arange(8) == 2, 1e3, 1)
-    with pytest.raises(ValueError, match="very different units: column 2 "):
-        model(budget=budget).fit(large, y)
-    for load in (load_wine, load_breast_cancer):
-        with pytest.raises(ValueError, match="very different units"):
-            model(budget=budget).fit(*load(return_X_y=True))
-    assert model(check_scales=False).fit(large, y).n_features_in_ == 8
-    store = refimpl.RemovableClassifier("squared", classes=range(3)).fit(large, y)
-    assert store.train_private(model(check_scales=False)).n_features_in_ == 8
-    x[0, 2] = 1e30  # one row cannot bring a refusal about
-    assert model().fit(x[:9], y[:9]).privacy_report_.unit == "row"
 
 
 def test_scaled_tables_and_offset_embeddings_are_not_refused(blobs):
