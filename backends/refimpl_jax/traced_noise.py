@@ -126,6 +126,12 @@ def _on_host(
     """Of the devices that hold copies, the first draws, and the others add zeros to its result."""
     axes = jax.sharding.get_abstract_mesh().manual_axes
     device = lax.axis_index(axes) if axes else jnp.int32(0)
+    kinds = {(x.dtype, jax.typeof(x).sharding.mesh.empty) for x in arrays}
+    if len(arrays) > 1 and not (axes or scale) and kinds == {(np.dtype("float32"), True)}:
+        # End to end, as the host would lay them: each argument of a callback costs much time.
+        (joined,) = _on_host(run, leaves[:1], [jnp.concat([x.ravel() for x in arrays])], (), ())
+        parts = lax.split(joined, [x.size for x in arrays])
+        return [part.reshape(x.shape) for part, x in zip(parts, arrays, strict=True)]
     if copies:
         device = jnp.where(lax.axis_index(copies) == 0, device, -1)
         scale = [lax.pmax(s, copies) for s in scale]

@@ -10,7 +10,6 @@ from typing import Any
 import mpmath
 import numpy as np
 from hypothesis import strategies as st
-from scipy.special import ndtr, ndtri
 
 from refimpl.accounting import gaussian_epsilon
 from refimpl.dispatch import Array
@@ -124,6 +123,8 @@ def lower_epsilon(noise_multiplier: float, sampling_rate: float, steps: int, del
     """
     # More noise is post-processing, so a bound for it is one for less.
     mu, neglected = 1 / max(noise_multiplier, 0.05), 1e-4 * delta / steps
+    from scipy.special import ndtri
+
     step = total = _one_step(mu, sampling_rate, steps, reach=-ndtri(neglected))
     for bit in f"{steps:b}"[1:]:
         total = _add(total, total, neglected)
@@ -151,6 +152,8 @@ def _one_step(mu: float, rate: float, steps: int, reach: float) -> Array:
 
 def _masses(edges: Array) -> Array:
     """Of the standard normal law between the edges, each from its nearer tail."""
+    from scipy.special import ndtr
+
     return np.where(edges[1:] < 0, np.diff(ndtr(edges)), -np.diff(ndtr(-edges)))
 
 

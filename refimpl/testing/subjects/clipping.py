@@ -5,7 +5,6 @@ from fractions import Fraction
 from functools import partial
 
 import numpy as np
-from scipy.special import log_softmax
 
 from refimpl.dispatch import Array
 from refimpl.testing.strategies import clipping_problems, gradient_problems, safe_exponent
@@ -140,6 +139,8 @@ def rows_within_the_bound_are_untouched(trial: Trial, x: Array, max_norm: float)
 
 def gradient_sum(w: Array, x: Array, y: Array, max_norm: float, precision: Precision) -> Expected:
     """The tolerance bounds the error's Frobenius norm, and so each entry's."""
+    from scipy.special import log_softmax
+
     log_p = log_softmax(x @ w.T, axis=1)
     residuals = np.exp(log_p) - np.eye(len(w))[y]
     lengths = norms(residuals) * norms(x)

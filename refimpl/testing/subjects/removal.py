@@ -12,7 +12,6 @@ from typing import Any
 import mpmath
 import numpy as np
 from hypothesis import strategies as st
-from scipy.special import softmax
 
 from refimpl.dispatch import Array
 from refimpl.testing.strategies import (
@@ -109,6 +108,7 @@ def _hides(
 
 def _softmax_optimum(x: Array, y: Array, classes: int, l2_reg: float) -> tuple[Array, float]:
     """By Newton steps that shrink the gradient, with a proved bound ‖∇F‖/λ on the error."""
+    from scipy.special import softmax
 
     def gradient(w: Array) -> Array:
         return (softmax(x @ w.T, axis=1) - np.eye(classes)[y]).T @ x / len(x) + l2_reg * w
