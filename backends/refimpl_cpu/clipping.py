@@ -45,7 +45,7 @@ def clip_rows(x: Array, max_norm: float) -> Array | None:
     if not x.size:
         return None
     rows, limits = row_major(x.reshape(-1, x.shape[-1])), _limits(x.shape[-1:], max_norm)
-    clipped = np.empty(rows.shape, x.dtype) if x.size < _SMALL else aligned(*rows.shape, x.dtype)
+    clipped = _empty_like(rows)
     if x.size < _LARGE:
         finite = _clip(rows, *limits, clipped)
     else:
@@ -80,9 +80,13 @@ def clip_examples(
     else:
         results = []
         for x, own in zip(leaves, rows, strict=True):
-            _scale(own, weights, clipped := aligned(*own.shape, np.float32))
+            _scale(own, weights, clipped := _empty_like(own))
             results.append(clipped.reshape(x.shape))
     return *results, np.isfinite(squares).reshape(examples)
+
+
+def _empty_like(x: Array) -> Array:
+    return np.empty(x.shape, x.dtype) if x.size < _SMALL else aligned(len(x), x.shape[1], x.dtype)
 
 
 @lru_cache

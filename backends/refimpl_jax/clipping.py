@@ -60,7 +60,8 @@ def _is_plain(x: Any) -> bool:
     """Whether the CPU's kernels can read it where it lies."""
     if isinstance(x, jax.core.Tracer) or not isinstance(x, Array) or x.dtype != np.float32:
         return False
-    return isinstance(x.sharding, SingleDeviceSharding) and x.device.platform == "cpu"
+    device: Any = x.device
+    return isinstance(x.sharding, SingleDeviceSharding) and device.platform == "cpu"
 
 
 def _factored(x: Array) -> Array | Outer:

@@ -143,8 +143,9 @@ class _Tapping(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        kwargs = dict(kwargs or {})
         if func is nn.functional.linear and len(args) > 1 and id(args[1]) in self.layers:
-            vector, weight, *bias = *args, *(kwargs or {}).values()
+            vector, weight, *bias = *args, *kwargs.values()
             is_plain = vector.dtype is torch.float32 and not torch.is_autocast_enabled(
                 vector.device.type
             )
@@ -153,4 +154,4 @@ class _Tapping(TorchFunctionMode):
                 self.inputs[name] = vector.detach().clone()  # the model may change it in place
                 output = func(vector, shared) + tap
                 return output if not bias or bias[0] is None else output + bias[0]
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)

@@ -93,7 +93,7 @@ def noisy(x: Tree, s: float, key: NoiseKey) -> Tree:
 def add_noise(x: Array, scale: float | Array, key: NoiseKey) -> Array:
     """One eager draw, on the host. A NumPy scale broadcasts."""
     is_one = isinstance(scale, float) or not np.ndim(scale)
-    if not (scale if is_one else scale.any()):
+    if not (scale if is_one else np.any(scale)):
         return x
     values, words = np.asarray(to_host(x)), _keystream(next_secret(key))
     flat, noised = values.reshape(-1), np.empty(values.size, values.dtype)
