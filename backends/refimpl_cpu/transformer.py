@@ -22,7 +22,7 @@ from refimpl_cpu.compiler import INSTRUCTIONS
 from refimpl_cpu.layers import Linear, attention, gelu, layer_norm
 
 _BATCH_TOKENS = 192  # which keeps a layer's integer input in the second cache
-_TOKENIZED_AT_ONCE = 2048
+_TOKENIZED_AT_ONCE = 128
 _INT8_ERROR = 0.02
 """The most squared error that int8 may give on the probes, as a share of their variance."""
 
@@ -203,10 +203,8 @@ class _Texts(_Transformer):
             self._positions = (
                 self._positions + weights["embeddings.token_type_embeddings.weight"][0]
             )
-        longest = own.get("max_seq_length") or files.json("tokenizer_config.json").get(
-            "model_max_length"
-        )
-        self.window = int(min(len(self._positions), longest or np.inf))
+        usual = files.json("tokenizer_config.json").get("model_max_length", math.inf)
+        self.window = int(min(len(self._positions), own.get("max_seq_length") or usual))
         reading = self._tokenizer.get_vocab(), [list(map(int, ids)) for ids in self.tokens(PROBES)]
         self.settings = [pooling, self._normalises, self.window, *reading]
 

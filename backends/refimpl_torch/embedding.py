@@ -31,10 +31,10 @@ def load(files: Files, device: str | None, cuts: bool) -> Model:
     return _Images(files, device) if is_for_images else _Texts(files, device, cuts)
 
 
-def _pretrained(make: Callable[..., Any], files: Files, first: str, **options: Any) -> Any:
-    """From the cache, if that has been asked for the `first` file, and holds the rest."""
+def _pretrained(make: Callable[..., Any], files: Files, needed: list[str], **options: Any) -> Any:
+    """From the cache, if it knows the `needed` files. A missing one would be made up in silence."""
     options |= {"revision": files.revision, "trust_remote_code": False}
-    if not files.is_local and files.cached(first) is not None:
+    if not files.is_local and all(map(files.cached, needed)):
         with suppress(OSError, ValueError, TypeError):
             return make(files.name, local_files_only=True, **options).float()
     return make(files.name, **options).float()
@@ -87,9 +87,8 @@ class _Texts(_Batched):
         for module in files.json("modules.json") if files.is_local else ():
             if not module["type"].startswith("sentence_transformers."):
                 raise ValueError(f"it needs code of its own, {module['type']}, which is never run")
-        super().__init__(
-            network := _pretrained(SentenceTransformer, files, "modules.json", device=device)
-        )
+        needed = ["modules.json", "tokenizer_config.json"]
+        super().__init__(network := _pretrained(SentenceTransformer, files, needed, device=device))
         self.window = math.inf if cuts else network.max_seq_length or math.inf
         self.width = len(network.encode("a", show_progress_bar=False))
         if not cuts:
@@ -127,7 +126,7 @@ class _Images(_Batched):
     def __init__(self, files: Files, device: str | None) -> None:
         from transformers import AutoModel
 
-        whole = _pretrained(AutoModel.from_pretrained, files, "config.json")
+        whole = _pretrained(AutoModel.from_pretrained, files, ["config.json"])
         network = getattr(whole, "vision_model", whole)  # as CLIP has
         if any("pooler." in name for name, _ in network.named_parameters()):
             network.pooler = None

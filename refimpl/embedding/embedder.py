@@ -99,7 +99,7 @@ class Embedder:
         if model.preparation:
             return self._vectors(model, image_input.pictures(items, model.preparation))
         image_input.refuse_as_texts(items, surely_texts=self._reads_images() is False)
-        texts = text_input.filled(items)
+        texts = text_input.filled(items, model)
         places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
         parts = text_input.windows(list(places), model)
         rows = self._vectors(model, [window for windows in parts for window in windows])

@@ -1,6 +1,7 @@
 """Checking texts, and reading a long one in windows."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -36,11 +37,11 @@ def checked_texts(texts: Iterable[str], name: str = "text", allow_empty: bool = 
     return [text.encode(errors="replace").decode() for text in texts]  # no lone surrogate tokenises
 
 
-def filled(items: list[Any]) -> list[str]:
+def filled(items: list[Any], model: Model) -> list[str]:
     """A missing text is an empty one, as an empty cell of a file is."""
     texts = checked_texts(["" if _is_missing(item) else item for item in items], allow_empty=True)
     for i, text in enumerate(texts):
-        if len(text) > LONGEST:
+        if len(text) > LONGEST and model.window < math.inf:
             raise ValueError(
                 f"text {i} has {len(text):,} characters, over the limit of {LONGEST:,}; shorten it"
             )
