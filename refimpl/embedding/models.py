@@ -66,8 +66,10 @@ class Files:
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self.is_local = name, Path(name).is_dir()
+        if not self.is_local and (Path(name).is_absolute() or name.startswith(".")):
+            raise ValueError("there is no such folder")
         self.revision = None if self.is_local else revision
-        self._repository = name if "/" in name else f"sentence-transformers/{name}"
+        self.repository = name if "/" in name else f"sentence-transformers/{name}"
 
     def path(self, file: str) -> Path | None:
         if self.is_local:
@@ -76,7 +78,7 @@ class Files:
 
         if (found := self.cached(file)) is None:
             try:
-                found = hf_hub_download(self._repository, file, revision=self.revision)
+                found = hf_hub_download(self.repository, file, revision=self.revision)
             except errors.EntryNotFoundError as error:
                 # A file that is out of reach is not absent: without it, the vectors might differ.
                 answers = (getattr(e, "response", None) for e in (error, error.__cause__))
@@ -92,7 +94,7 @@ class Files:
         """Its path, or the cache's mark of a file that the model lacks, or None."""
         from huggingface_hub import try_to_load_from_cache
 
-        return try_to_load_from_cache(self._repository, file, revision=self.revision)
+        return try_to_load_from_cache(self.repository, file, revision=self.revision)
 
     def json(self, file: str) -> Any:
         return json.loads(path.read_bytes()) if (path := self.path(file)) else {}
@@ -120,7 +122,12 @@ _recent = deque[Model](maxlen=2)
 def load(files: Files, precision: str | None, device: str | None, cuts: bool = False) -> Model:
     """With `cuts`, a text is cut at the model's length, as format versions 1 and 2 had it."""
     if not cuts and not files.path("config.json") and not files.path("modules.json"):
-        raise ValueError("it has no config.json")
+        where = (
+            "that folder"
+            if files.is_local
+            else f"there is no such folder, and {files.repository} on the hub"
+        )
+        raise ValueError(f"{where} has no config.json")
     stamps = []
     if files.is_local:  # so that a folder which was overwritten is read again
         for path in sorted([*Path(files.name).glob("*"), *Path(files.name).glob("*/*")]):
