@@ -28,6 +28,8 @@ SECTIONS = {
     "people-time": "people.time",
     "several-labels": "people.several_labels",
     "files": "files.run",
+    "features": "features.run",
+    "images": "features.images",
     "embed": "embedding.speed",
     "embed-accuracy": "embedding.accuracy",
     "embed-images": "embedding.images",

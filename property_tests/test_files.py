@@ -158,7 +158,7 @@ def train(shards, kind, shape, style, replay=None):
         flags += ["--encoding", "cp1252"] * (style["encoding"] == "cp1252")
         with (
             watching(replay) as seen,
-            mock.patch("refimpl.cli.sources.Embedder", return_value=hashed),
+            mock.patch.multiple(refimpl.Embedder, record_="hash", __call__=staticmethod(hashed)),
             redirect_stdout(io.StringIO()),
             redirect_stderr(io.StringIO()),
         ):

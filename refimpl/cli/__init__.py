@@ -29,6 +29,8 @@ _COMMANDS = {
     },
     "predict": {
         "predict": "Print a model's answer for each row of a data file, or each image.",
+    },
+    "evaluate": {
         "evaluate": "Measure a model on a labelled file. Only with --epsilon are the figures "
         "private for it.",
     },

@@ -9,13 +9,14 @@ import refimpl
 from refimpl import Certificate, RemovableClassifier, VerificationError, container
 from refimpl.cli import options, output
 from refimpl.cli.options import command, path, repeated, switch
-from refimpl.explanation import explanation_of
+from refimpl.explanation import explanation_of, reading_of
 from refimpl.explanation.wording import count, number
+from refimpl.inputs.encoding import Column
 from refimpl.io import onnx
 from refimpl.io.files import read_text
 from refimpl.io.saved import from_contents
 from refimpl.io.selection import listing
-from refimpl.linear.head import file_columns, is_multilabel
+from refimpl.linear.head import is_multilabel
 from refimpl.removal import ledger
 from refimpl.removal.certificate import action_of, epsilon_together, fields_of
 from refimpl.removal.certified_model import last_certificate
@@ -55,13 +56,22 @@ def inspect(args: argparse.Namespace) -> None:
 
 
 def _head(model: Any) -> dict[str, Any]:
+    encoding = model.encoding_
     return {
         **output.guarantee(model),
         "width": model.n_features_in_,
-        **file_columns(model),
-        "classes": model.classes_.tolist(),
+        **reading_of(model),
+        **({"columns": {c.name: _encoded(c) for c in encoding.columns}} if encoding else {}),
+        **({"classes": model.classes_.tolist()} if hasattr(model, "classes_") else {}),
         **({"multilabel": True} if is_multilabel(model) else {}),
     }
+
+
+def _encoded(column: Column) -> str:
+    if column.width:
+        return "text" if column.is_text else "vector"
+    kinds = ["numbers"] * bool(column.knots) + ["categories"] * (column.indicators > column.empty)
+    return " and ".join(kinds) or "unused"
 
 
 def _codebook(noise: refimpl.CodebookNoise) -> dict[str, Any]:
@@ -88,7 +98,7 @@ def _onnx(found: onnx.Metadata) -> dict[str, Any]:
         "guarantee": terms.pop("type"),
         **terms,
         **({"embedder": found.embedder} if found.embedder else {}),
-        "classes": found.classes,
+        **({} if found.classes is None else {"classes": found.classes}),
         **({"multilabel": True} if found.multilabel else {}),
     }
 

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,6 +52,13 @@ def one_of(*flags: Flags) -> Flags:
 def _add(flags: tuple[Flags, ...], parser: Any) -> None:
     for add in flags:
         add(parser)
+
+
+def probability(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (value := float(text)) <= 1:
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not a probability from 0 to 1, such as 0.8")
 
 
 BACKEND = flag("--backend", None, "default: numpy", choices=BACKEND_NAMES, default="numpy")

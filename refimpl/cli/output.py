@@ -44,7 +44,7 @@ def say(text: str) -> None:
 
 
 def guarantee(model: Any) -> dict[str, Any]:
-    if isinstance(model, refimpl.RemovableClassifier):
+    if hasattr(model, "removal_report_"):
         terms, weights = model.removal_report_.guarantee, model.removal_report_.class_weight
         # Its ε must not be taken for differential privacy of the retained rows.
         facts = {"guarantee": "removal only", **vars(terms), "class_weight": dict(weights) or None}
@@ -52,14 +52,16 @@ def guarantee(model: Any) -> dict[str, Any]:
     else:
         names = "method", "epsilon", "delta", "unit", "seeded", "classes_public", "public_examples"
         facts = {name: getattr(model.privacy_report_, name) for name in (*names, "backend")}
-        facts["class_weight"] = model.class_weight or None
+        facts["class_weight"] = getattr(model, "class_weight", None) or None
+        facts["encoding_share"] = model.encoding_ and model.privacy_report_.encoding_share
     return {name: value for name, value in facts.items() if value is not None}
 
 
-def exact_accuracy(accuracy: float) -> dict[str, object]:
-    """The ε that is printed beside it covers the model, and not this figure."""
-    note = "the accuracy is exact, and not private for the evaluated rows"
-    return {"accuracy": accuracy, "accuracy_private": False, "note": note}
+def exact(figures: dict[str, Any]) -> dict[str, Any]:
+    """The ε that is printed beside them covers the model, and not these figures."""
+    main = next(iter(figures))
+    note = f"the {main} is exact, and not private for the evaluated rows"
+    return {**figures, f"{main}_private": False, "note": note}
 
 
 def local_guarantee(trained_for: Any, delta: float = 1e-5) -> dict[str, Any]:

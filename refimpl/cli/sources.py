@@ -1,57 +1,44 @@
 """The flags that name a command's data, and opening that data and the model."""
 
 import argparse
-import warnings
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from refimpl.cli import output
+from refimpl.cli.options import flag, path, repeated, switch
 from refimpl.dispatch.devices import embedder_device
-from refimpl.io.embedder import DEFAULT_EMBEDDER, Embedder
-from refimpl.io.saved import load
-from refimpl.io.selection import Dialect, Selection
+from refimpl.embedding import DEFAULT_EMBEDDER, Embedder
+from refimpl.io import saved
+from refimpl.io.selection import UNNAMED, Dialect, Selection
 from refimpl.io.source import Source, request_for
-from refimpl.linear.head import LinearClassifier, file_columns, is_multilabel
+from refimpl.linear.prediction import KINDS, Head
+
+_DATA = (
+    path(
+        "data",
+        "DATA",
+        "CSV, TSV, Parquet, JSON Lines, .npy, .npz or safetensors, gzipped or not; "
+        "or a folder or a quoted glob of shards",
+    ),
+    repeated("--features", "COL", "read only this column, or this matrix, beside any --text"),
+    repeated("--text", "COL", "embed this column of text"),
+    switch("--images", "DATA is a folder with a subfolder for each class, or lists images' paths"),
+    flag("--embedder", "NAME", "the Hugging Face model or the folder for --text or --images"),
+    repeated("--ignore", "COL", "a column that is not a feature"),
+)
 
 
 def add_data(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "data",
-        type=Path,
-        metavar="DATA",
-        help="CSV, TSV, Parquet, JSON Lines, .npy, .npz or safetensors, gzipped or not; "
-        "or a folder or a quoted glob of shards",
-    )
-    parser.add_argument(
-        "--features",
-        metavar="COL",
-        action="append",
-        default=[],
-        help="the column of vectors, or the matrix; or repeat for columns of numbers",
-    )
-    parser.add_argument("--text", metavar="COL", help="embed this column of text")
-    parser.add_argument(
-        "--embedder", metavar="NAME", help="the sentence-transformers model or folder for --text"
-    )
-    parser.add_argument(
-        "--ignore",
-        metavar="COL",
-        action="append",
-        default=[],
-        help="a column that is not a feature; repeat for more",
-    )
-    add_dialect(parser)
+    for add in (*_DATA, add_dialect):
+        add(parser)
 
 
 def add_label(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--label", metavar="COL", help="the column of labels (y among arrays)")
-    parser.add_argument(
-        "--labels",
-        type=Path,
-        metavar="FILE",
-        help="take the labels, groups and ids from this file, which is in the order of DATA",
-    )
+    about = "the column of labels (y among arrays); or repeat it for columns of 0 and 1"
+    flag("--label", "COL", about, action="append", default=[])(parser)
+    about = "take the labels, groups and ids from this file, which is in the order of DATA"
+    path("--labels", "FILE", about)(parser)
 
 
 def add_dialect(parser: argparse.ArgumentParser) -> None:
@@ -108,63 +95,64 @@ def dialect(args: argparse.Namespace) -> Dialect:
     return Dialect(**{f.name: vars(args)[f.name] for f in fields(Dialect) if f.name in args})
 
 
-def request(args: argparse.Namespace, label: str | None, **more: Any) -> Selection:
-    features = tuple(args.features) or None
-    ignore = tuple(args.ignore)
+def request(args: argparse.Namespace, **more: Any) -> Selection:
+    """A command that has no --label reads none."""
+    if args.images and (args.text or args.features[1:]):
+        raise argparse.ArgumentError(None, "--images takes no --text, and one --features at most")
+    labels = tuple(dict.fromkeys(vars(args).get("label", [None])))
     return Selection(
-        label, args.text, features=features, ignore=ignore, dialect=dialect(args), **more
+        vars(args).get("target") or (*labels, UNNAMED)[0],
+        tuple(dict.fromkeys(args.text)),
+        features=tuple(args.features) or None,
+        images=bool(args.images),
+        label_columns=labels if labels[1:] else (),
+        ignore=tuple(args.ignore),
+        dialect=dialect(args),
+        **more,
     )
 
 
-def open_data(args: argparse.Namespace, request: Selection, embedder: str, **more: Any) -> Source:
-    def load_embedder() -> Embedder:
-        device = embedder_device(args.backend, args.device)
-        return Embedder(embedder, output.wants_progress(), device)
-
+def open_data(args: argparse.Namespace, request: Selection, **more: Any) -> Source:
     paths = [path for path in (args.data, getattr(args, "labels", None)) if path is not None]
-    return Source(paths, request, load_embedder, **more)
+    return Source(paths, request, **more)
 
 
-def open_classifier(path: Path, backend: str | None = None) -> Any:
-    model = load(path, backend=backend)
-    if not isinstance(model, LinearClassifier):
-        raise ValueError(f"{path} holds a {type(model).__name__}, not a classifier")
-    return model
-
-
-def open_model(args: argparse.Namespace) -> Any:
-    model = open_classifier(args.model, args.backend)
-    if is_multilabel(model):
-        raise ValueError(
-            f"{args.model} gives several labels a row, but the command line serves one; "
-            "open it in Python with refimpl.load"
-        )
-    return model
+def open_model(path: Path, backend: str | None = None) -> Any:
+    if (contents := saved.read(path)).kind not in KINDS:
+        raise ValueError(f"{path} holds a {contents.kind}, not a classifier or a regressor")
+    return saved.from_contents(contents, path, backend)
 
 
 def open_data_for(
-    model: LinearClassifier,
+    head: Head,
     args: argparse.Namespace,
-    label: str | None,
     group: str | None = None,
     private: bool = False,
     verbatim_ids: bool = False,
     **more: Any,
 ) -> Source:
     """`private` reads as strictly as a fit, so that no row decides how another is read."""
-    # The reader matches the names itself.
-    warnings.filterwarnings("ignore", "X does not have valid feature names")
-    wanted = request_for(model, request(args, label, group=group, verbatim_ids=verbatim_ids))
-    return open_data(args, replace(wanted, for_fit=private), embedder_for(model, args), **more)
+    wanted = request_for(head, request(args, group=group, verbatim_ids=verbatim_ids))
+    more["names"] = head.encoding.schema.names if head.encoding else ()
+    keep_sparse = more.get("for_store", False)
+    return open_data(args, replace(wanted, for_fit=private, keep_sparse=keep_sparse), **more)
 
 
-def embedder_for(model: LinearClassifier, args: argparse.Namespace) -> str:
-    usual = file_columns(model).get("embedder")
-    embedder: str = args.embedder or usual or DEFAULT_EMBEDDER
-    if usual and Path(embedder).name.casefold() != Path(usual).name.casefold():
-        raise ValueError(
-            f"the model's rows were embedded by {usual}, and another embedder's vectors would mean "
-            f"nothing to it; if {embedder} is a copy, name its folder, or a link to it, "
-            f"{Path(usual).name}"
-        )
-    return embedder
+def embedder(args: argparse.Namespace, record: Any = None) -> Embedder:
+    """As the flags ask for it, which with a model's `record` may name only a copy."""
+    return Embedder(
+        args.embedder,
+        images=None if record else bool(args.images),
+        record=record,
+        device=embedder_device(args.backend, args.device),
+        progress=output.wants_progress(),
+    )
+
+
+def embedder_for(head: Head, args: argparse.Namespace) -> Embedder | None:
+    """Text for a model that was trained on vectors is embedded in floats, as they likely were."""
+    if head.embedder:
+        return embedder(args, head.embedder.record_)
+    if args.images:
+        return embedder(args)
+    return embedder(args, args.embedder or DEFAULT_EMBEDDER) if args.text or args.embedder else None

@@ -1,6 +1,7 @@
 """The commands of a store: `add`, `forget`, `lookup` and `export`."""
 
 import argparse
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,9 +15,8 @@ from refimpl.dispatch.devices import on_device
 from refimpl.inputs.ids import Id, as_stored
 from refimpl.io.class_lists import UnknownLabel, new_classes
 from refimpl.io.id_list import read_ids
-from refimpl.io.selection import UNNAMED
 from refimpl.io.source import Source
-from refimpl.linear.head import file_columns
+from refimpl.linear.head import file_columns, head_of
 from refimpl.removal.certificate import PrivateModel, fields_of
 from refimpl.removal.ledger import certificates_of, forgotten
 
@@ -39,6 +39,7 @@ _FOR_MACHINES = ("id_salts", "hidden_ids", "history_sha256")
     options.DEVICE,
 )
 def add(args: argparse.Namespace) -> None:
+    warnings.filterwarnings("ignore", "X does not have valid feature names")  # the reader's job
     with on_device(args.backend, args.device), _certifying(args) as model:
         new = new_classes(args.new_class, model.classes_)
         classes = np.union1d(model.classes_, new) if new else model.classes_
@@ -48,20 +49,26 @@ def add(args: argparse.Namespace) -> None:
             if model.classes is None:
                 error.add_note("if it is a new class, name it with --new-class")
             raise
+        embedder = sources.embedder_for(head_of(model), args)
+        if model.embedder_ is not None:
+            model.embedder_ = embedder
+        elif embedder is not None and isinstance(x, list):  # the certificates name no embedder
+            x = embedder(x)
         model.add(
             x, y, ids, new_classes=new, **options.given(args, ("returning", "exact", "again"))
         )
     if ids is None:
-        output.note(f"the new rows have the ids {model.ids_[-len(x)]} to {model.ids_[-1]}")
+        output.note(f"the new rows have the ids {model.ids_[-len(y)]} to {model.ids_[-1]}")
 
 
 def _new_rows(args: argparse.Namespace, model: RemovableClassifier) -> Source:
     group = file_columns(model).get("id") if args.id is None else args.id
-    if (first := model.next_row_number_ if group is None else 0) is None:
+    head = head_of(model)
+    is_numbered = group is None and "images" not in head.columns
+    if (first := model.next_row_number_ if is_numbered else 0) is None:
         raise ValueError(f"{args.store} was made in Python, so name the column of ids with --id")
-    label = args.label or UNNAMED
     return sources.open_data_for(
-        model, args, label, group, private=True, for_store=True, first_number=first
+        head, args, group, private=True, for_store=True, first_number=first
     )
 
 
@@ -98,7 +105,7 @@ def _named_ids(args: argparse.Namespace, model: RemovableClassifier, known: set[
     """The words and the list of --ids, as the store spells them."""
     names: list[Id] = list(args.names)
     if args.ids is not None:
-        usual = file_columns(model).get("id")
+        usual = file_columns(model).get("id") or file_columns(model).get("images")
         if not (listed := read_ids(args.ids, known, usual, args.id, sources.dialect(args))):
             raise ValueError(f"{args.ids} holds no ids")
         names += listed
@@ -168,7 +175,7 @@ def export(args: argparse.Namespace) -> None:
     as_onnx = args.onnx or args.output.suffix.lower() == ".onnx"
     # Under the lock, an erasure that is under way comes first.
     with disk.locked(container.model_file(args.store), only_reads=True):
-        model = sources.open_classifier(args.store)
+        model = sources.open_model(args.store)
         container.require_writable(args.output, args.store, onnx=as_onnx)
         if as_onnx:
             refimpl.export_onnx(model, args.output)

@@ -1,35 +1,33 @@
 """`train`, on a data file or on a store, and `demo`."""
 
 import argparse
-import functools
 import os
 import re
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from refimpl import PrivateClassifier, RemovableClassifier, WithNames, container
+import refimpl
+from refimpl import container
 from refimpl.algorithms import METHODS
 from refimpl.algorithms.descent_to_delete import LOSSES
 from refimpl.cli import options, output, sources
 from refimpl.cli.options import command, flag, one_of, path, section, switch
 from refimpl.dispatch import Array, ProcessGroup
-from refimpl.dispatch.devices import embedder_device, launched_workers, on_device
+from refimpl.dispatch.devices import launched_workers, on_device
+from refimpl.inputs.ids import is_id_name
 from refimpl.inputs.labels import FROM_LABELS, listed_classes
-from refimpl.inputs.units import DifferentUnits
 from refimpl.io import class_lists
-from refimpl.io.embedder import DEFAULT_EMBEDDER, Embedder
+from refimpl.io.declarations import declarations
 from refimpl.io.files import shards
-from refimpl.io.selection import UNNAMED, Data, Selection
-from refimpl.io.source import read_examples, request_for
-from refimpl.linear.head import check_settings, file_columns
-from refimpl.removal.store import require_vacant
+from refimpl.io.selection import UNNAMED, Names, Selection
+from refimpl.io.source import Source, read_examples, request_for
+from refimpl.linear.head import check_settings, file_columns, head_of
 
-Classifier = PrivateClassifier | RemovableClassifier
+_OF_CLASSES = "label", "multilabel", "classes", "class_weight", "method", "steps", "public"
 _TRAINING = (
     flag("--epsilon", None, "the privacy budget; smaller is more private", type=float),
     flag("--delta", None, "default: 1e-5, or less in a private fit of many people", type=float),
@@ -56,11 +54,19 @@ def _allow_dashes_in_lists(parser: argparse.ArgumentParser) -> None:
         nargs="+",
     ),
     _allow_dashes_in_lists,
+    switch("--multilabel", "the column of --label lists a row's labels, as a;b or in brackets"),
+    flag("--target", "COL", "predict this column of numbers, in place of a --label"),
+    flag(
+        "--columns",
+        "DECLARATION",
+        "public bounds or categories, such as age=18..90 plan=free,paid; or a file with one a line",
+        nargs="+",
+        action="extend",
+    ),
     flag("--group", "COL", "protect all the rows that share a value of this column"),
     flag("--class-weight", "WEIGHTS", "balanced, or such as fraud=30", nargs="+", action="extend"),
     *_TRAINING,
     flag("--steps", None, "in place of the method's own choice", type=int),
-    switch("--no-scale-check", "train even if a few large columns would drown the others"),
     options.BUDGET,
     options.DEVICE,
     section(
@@ -83,7 +89,7 @@ def _allow_dashes_in_lists(parser: argparse.ArgumentParser) -> None:
             "make a store that keeps the rows and can forget them; it is not private for the "
             "rows that it keeps, and --epsilon, 1 by default, is that of each removal",
         ),
-        flag("--id", "COL", "the column of ids; default: row numbers from 0"),
+        flag("--id", "COL", "the column of ids; default: row numbers from 0, or the images' paths"),
         flag("--loss", None, "default: logistic", choices=LOSSES),
         flag("--l2-reg", "L", "default: 1e-5", type=float),
         flag("--radius", "R", "the noise grows with it", type=float),
@@ -93,12 +99,12 @@ def _allow_dashes_in_lists(parser: argparse.ArgumentParser) -> None:
 def train(args: argparse.Namespace) -> None:
     if args.epsilon is None and not args.removable:
         raise argparse.ArgumentError(None, "the following arguments are required: --epsilon")
+    args.label = list(dict.fromkeys(args.label))
     model = _removable(args) if args.removable else _private(args)
     if args.classes == [FROM_LABELS]:
         args.classes, model.classes = None, FROM_LABELS
     if args.class_weight == ["balanced"]:
         model.class_weight = args.class_weight.pop()
-    args.no_class_names = args.no_class_names or args.method not in (None, "auto")
     check_settings(model)
     with (
         launched_workers(args.backend, args.device) as workers,
@@ -109,7 +115,7 @@ def train(args: argparse.Namespace) -> None:
             raise ValueError(f"{args.data} is a store already; `refimpl add` gives it more rows")
         if workers.size > 1 and (is_store or args.removable):
             raise ValueError("a store is made and trained on in one process, not under torchrun")
-        if isinstance(model, RemovableClassifier):
+        if args.removable:
             _make_store(args, model)
         elif is_store:
             _train_on_store(args, model)
@@ -124,92 +130,89 @@ def demo(args: argparse.Namespace) -> None:
 
     x, x_test, y, y_test = train_test_split(*load_digits(return_X_y=True), random_state=0)
     model = _private(args).set_params(classes=range(10)).fit(x, y)
-    facts = {**output.exact_accuracy(model.score(x_test, y_test)), **output.guarantee(model)}
+    facts = {**output.exact({"accuracy": model.score(x_test, y_test)}), **output.guarantee(model)}
     output.show(args, {"data": "digits", **facts, "backend": args.backend})
 
 
-def _private(args: argparse.Namespace) -> PrivateClassifier:
+def _private(args: argparse.Namespace) -> Any:
     options.refuse(args, ("id", "loss", "l2_reg", "radius"), "needs --removable")
-    return PrivateClassifier(
-        **options.given(args, ("epsilon", "delta", "method", "steps", "backend")),
-        random_state=args.seed,
-        progress=output.wants_progress(),
-        check_scales=not vars(args).get("no_scale_check"),
-    )
+    settings = options.given(args, ("epsilon", "delta", "method", "steps", "backend"))
+    settings |= {"random_state": args.seed, "progress": output.wants_progress()}
+    if vars(args).get("target"):
+        options.refuse(args, _OF_CLASSES, "does not go with --target")
+        return refimpl.PrivateRegressor(**settings)
+    return refimpl.PrivateClassifier(**settings, class_names=not vars(args).get("no_class_names"))
 
 
-def _removable(args: argparse.Namespace) -> RemovableClassifier:
-    private = "group", "method", "steps", "public", "budget", "no_scale_check"
+def _removable(args: argparse.Namespace) -> Any:
+    private = "group", "method", "steps", "public", "budget", "target", "multilabel", "columns"
     large = "checkpoint", "scratch", "no_scratch"
     options.refuse(args, (*private, *large), "does not go with --removable")
+    if args.label[1:]:
+        raise argparse.ArgumentError(None, "--removable takes one --label")
     settings = options.given(args, ("loss", "l2_reg", "epsilon", "delta", "radius", "backend"))
-    return RemovableClassifier(**settings, signing_key=args.sign, random_state=args.seed)
+    return refimpl.RemovableClassifier(**settings, signing_key=args.sign, random_state=args.seed)
 
 
-def _make_store(args: argparse.Namespace, model: RemovableClassifier) -> None:
-    request, embedder = _request(args), args.embedder or DEFAULT_EMBEDDER
-    source = sources.open_data(args, request, embedder, for_store=True)
+def _make_store(args: argparse.Namespace, model: Any) -> None:
+    from refimpl.removal.store import require_vacant
+
+    request = _request(args, model)
+    source = sources.open_data(args, request, for_store=True)
     require_vacant(args.output)
     model.fit(*source.whole(_name_classes(args, model, request.classes, source.first.labels)))
-    source.record_columns(model, embedder)
+    _record_columns(model, source)
     model.create_store(args.output)
     _show(args, model)
 
 
-def _train_on_file(
-    args: argparse.Namespace, model: PrivateClassifier, workers: ProcessGroup
-) -> None:
-    request, embedder = _request(args), args.embedder or DEFAULT_EMBEDDER
-    source = sources.open_data(args, request, embedder, workers=workers)
+def _train_on_file(args: argparse.Namespace, model: Any, workers: ProcessGroup) -> None:
+    declared = declarations(args.columns or [])
+    categorical = tuple(name for name, value in declared.items() if isinstance(value, list))
+    if declared:
+        options.refuse(args, ("public",), "does not go with --columns")
+    request = replace(_request(args, model), as_table=not args.public, categorical=categorical)
+    source = sources.open_data(args, request, workers=workers)
     options.refuse(args, ("sign",), "needs --removable, or a store as DATA")
+    _name_columns(args, model, source, declared)
+    classes, more = None, {}
     with workers.together():
         if workers.is_leader:  # who alone pays, and writes
             _prepare(args, model, *source.files)
-        classes = _name_classes(args, model, request.classes, source.first.labels)
-    if args.checkpoint and args.text and args.classes and not (args.public or args.no_class_names):
-        args.no_class_names = workers.gather(workers.is_leader and _began_without_names(args))[0]
-    with workers.together():
-        examples = _examples(args, classes, args.text, source.embed, request, source.first)
-    if examples and workers.size > 1:  # two devices may embed one text differently in its last bit
-        x, y = examples
-        examples = WithNames(workers.from_leader(lambda: x), y, examples.names)
-    try:
-        model.fit(
-            lambda: source.batches(classes),
-            public=examples,
-            checkpoint=args.checkpoint,
-            scratch=request.scratch,
-            distributed="torch" if workers.size > 1 else None,
-        )
-    except DifferentUnits as error:
-        names = source.first.feature_names
-        raise error.named(names) if names else error from None
+        if request.answer == "class":
+            classes = _name_classes(args, model, request.classes, source.first.labels)
+        elif request.answer == "classes":
+            classes = _name_labels(args, model, request)
+        if args.public:
+            more["public"] = read_examples(args.public, source.selection, source.first, classes)
+    model.fit(
+        lambda: source.batches(classes),
+        checkpoint=args.checkpoint,
+        scratch=request.scratch,
+        distributed="torch" if workers.size > 1 else None,
+        **more,
+    )
     if workers.is_leader:
-        source.record_columns(model, embedder)
+        _record_columns(model, source)
         model.save(args.output)
         _show(args, model)
 
 
-def _train_on_store(args: argparse.Namespace, estimator: PrivateClassifier) -> None:
-    columns = "label", "labels", "text", "group", "features", "ignore"
+def _train_on_store(args: argparse.Namespace, estimator: Any) -> None:
+    columns = "label", "labels", "text", "images", "group", "features", "ignore", "columns"
     # A checkpoint would publish outside the ledger, and keep a hash of rows that are later erased.
-    options.refuse(args, (*columns, "checkpoint", "scratch"), "does not go with a store")
+    others = "target", "multilabel", "checkpoint", "scratch"
+    options.refuse(args, (*columns, *others), "does not go with a store")
     _prepare(args, estimator, args.data)
-    editing = RemovableClassifier.editing(args.data, backend=args.backend, signing_key=args.sign)
-    with editing as store:
+    settings = {"backend": args.backend, "signing_key": args.sign}
+    with refimpl.RemovableClassifier.editing(args.data, **settings) as store:
         label = file_columns(store).get("label", UNNAMED)
         if estimator.classes is None and store.removal_report_.classes_public:
             estimator.classes = store.classes_
         classes = _name_classes(args, estimator, _class_names(args, label), store.classes_)
-        has_text = args.embedder or file_columns(store).get("embedder")
-        name, load = sources.embedder_for(store, args), functools.cache(Embedder)
-
-        def embed(texts: list[str]) -> Array:
-            device = embedder_device(args.backend, args.device)
-            return load(name, output.wants_progress(), device)(texts)
-
-        request = request_for(store, sources.request(args, label))
-        examples = _examples(args, classes, has_text, embed, request, None)
+        estimator.embedder = sources.embedder_for(head_of(store), args)
+        request = request_for(head_of(store), replace(sources.request(args), label=label))
+        examples = args.public and read_examples(args.public, request, None, classes)
         model = store.train_private(estimator, public=examples)
     (entry,) = store.certificate_.private_models
     try:
@@ -220,11 +223,11 @@ def _train_on_store(args: argparse.Namespace, estimator: PrivateClassifier) -> N
     _show(args, model, certificate=entry.number, weights_sha256=entry.weights_sha256)
 
 
-def _prepare(args: argparse.Namespace, model: PrivateClassifier, *data: Path) -> None:
+def _prepare(args: argparse.Namespace, model: Any, *data: Path) -> None:
     """Open the budget, and make sure of the output before anything is spent."""
     model.budget = options.budget(args, paying_for=args.output)
     examples = [args.public, *shards(args.public)] if args.public else []
-    lists = filter(os.path.isfile, args.classes or ())
+    lists = filter(os.path.isfile, [*(args.classes or ()), *(args.columns or ())])
     container.require_writable(args.output, *data, *examples, *lists)
     if args.checkpoint:
         is_inside = Path(os.path.realpath(args.checkpoint)).is_relative_to
@@ -234,30 +237,43 @@ def _prepare(args: argparse.Namespace, model: PrivateClassifier, *data: Path) ->
             raise ValueError(f"cannot write {args.output}: --checkpoint makes it a folder")
 
 
-def _request(args: argparse.Namespace) -> Selection:
-    if args.text:
-        options.refuse(args, ("features",), "does not go with --text")
+def _request(args: argparse.Namespace, model: Any) -> Selection:
+    if args.text and len({*args.text, *args.features}) > 1:
+        options.refuse(args, ("removable", "public"), "takes a --text only alone")
+    if args.text or args.images:
+        model.embedder = sources.embedder(args)
     elif args.embedder:
-        raise ValueError("--embedder needs --text, the column to embed")
+        raise ValueError("--embedder needs --text, the column to embed, or --images")
+    if args.images and not (
+        args.target or args.removable or args.classes or model.classes or args.label[1:]
+    ):
+        raise ValueError(
+            "a private fit needs --classes, the public list of every possible label, since a "
+            "subfolder or a label can show that one person is there. With --classes from_labels "
+            "the model reveals which occur"
+        )
+    answer: Any = (
+        "number" if args.target else "classes" if args.multilabel or args.label[1:] else "class"
+    )
     # The system's temporary folder is often held in memory, so it is the second choice.
     beside = Path(os.path.realpath(args.output)).parent
     scratch = args.scratch or (beside if os.access(beside, os.W_OK) else tempfile.gettempdir())
     return sources.request(
         args,
-        args.label or UNNAMED,
+        answer=answer,
         group=args.id if args.removable else args.group,
         scratch=None if args.no_scratch else Path(scratch),
-        keep_sparse=not args.removable,
-        classes=_class_names(args, args.label),
+        keep_sparse=True,
+        classes=_class_names(args, *args.label) if answer == "class" else (),
     )
 
 
-def _class_names(args: argparse.Namespace, label: str | None) -> tuple[str, ...]:
+def _class_names(args: argparse.Namespace, label: str | None = None) -> tuple[str, ...]:
     return class_lists.class_names(args.classes, label, args.encoding) if args.classes else ()
 
 
 def _name_classes(
-    args: argparse.Namespace, model: Classifier, names: tuple[str, ...], like: Array
+    args: argparse.Namespace, model: Any, names: tuple[str, ...], like: Array
 ) -> Array:
     """Set --classes and --class-weight, in the type of the labels `like`. Returns the list."""
     if args.classes:
@@ -269,40 +285,43 @@ def _name_classes(
     return classes
 
 
-def _examples(
-    args: argparse.Namespace,
-    classes: Array,
-    has_text: object,
-    embed: Callable[[list[str]], Array],
-    request: Selection,
-    like: Data | None,
-) -> WithNames | None:
-    """The embedded names of the classes, and then the rows of --public."""
-    wanted = has_text and classes is not None and not args.no_class_names
-    names = class_lists.name_texts(classes) if wanted else {}
-    parts = [(embed(list(names.values())), classes[list(names)])] if names else []
-    if args.public:
-        parts.append(read_examples(args.public, request, like, classes, embed))
-    if not parts:
-        return None
-    if (width := parts[-1][0].shape[1]) != (embedded := parts[0][0].shape[1]):
-        raise ValueError(f"{args.public} has width {width}, but the embedder gives {embedded}")
-    x, y = map(np.concatenate, zip(*parts, strict=True))
-    return WithNames(x, y, len(names))
+def _name_labels(args: argparse.Namespace, model: Any, request: Selection) -> Array:
+    """With several labels a row, the columns of --label or the list of --classes, in its order."""
+    options.refuse(args, ("class_weight",), "does not go with several labels a row")
+    if request.label_columns:
+        options.refuse(
+            args, ("classes",), "does not go with several --label, which are the classes"
+        )
+    elif not args.classes:
+        raise ValueError("--multilabel needs --classes, the public list of every possible label")
+    model.classes = list(request.label_columns or _class_names(args, request.label))
+    return np.array(model.classes)
 
 
-def _began_without_names(args: argparse.Namespace) -> bool:
-    """A checkpoint goes on as it began. The fit itself reports a damaged one."""
-    with suppress(OSError, ValueError, KeyError):
-        start = container.read(args.checkpoint / "start.safetensors")
-        if start.sections["config"].get("public_examples") is None:
-            output.note(f"the fit in {args.checkpoint} began without class names, and goes on so")
-            return True
-    return False
+def _name_columns(
+    args: argparse.Namespace, model: Any, source: Source, declared: dict[str, Any]
+) -> None:
+    """Set --text and --columns, as the header spells them."""
+    if (names := source.first.feature_names) is None:
+        options.refuse(args, ("columns",), "needs a table with columns of numbers or categories")
+        return
+    find = Names(args.data, names, "feature").find
+    model.text = [names[find(name)] for name in args.text] or None
+    model.columns = {names[find(name)]: value for name, value in declared.items()} or None
+    if not args.group and any(map(is_id_name, names)):  # --features has vouched for it
+        model.unit = "row"
 
 
-def _show(args: argparse.Namespace, model: Classifier, **more: Any) -> None:
+def _record_columns(model: Any, source: Source) -> None:
+    file_columns(model).update(source.columns())
+    if source.first.feature_names is not None:
+        model.feature_names_in_ = np.array(source.first.feature_names, dtype=object)
+
+
+def _show(args: argparse.Namespace, model: Any, **more: Any) -> None:
     facts = {"model": str(args.output), **output.guarantee(model)}
+    if getattr(model, "encoding_", None) and len(columns := model.encoding_.columns) < 64:
+        facts["features"] = [column.name for column in columns]
     if args.public and not facts["public_examples"]:
         output.note(f"{args.public} was not used: the private rows need no help, or disagree")
     output.show(args, {**facts, "backend": facts.get("backend", args.backend), **more})

@@ -4,17 +4,16 @@ import os
 from pathlib import Path
 from typing import Any
 
-from sklearn.utils.validation import check_is_fitted
-
+from refimpl.embedding import name_of
 from refimpl.encoder import CodebookNoise, PrivacyEncoder
 from refimpl.explanation import local, private, removal
 from refimpl.explanation.wording import Explanation
 from refimpl.io import onnx
 from refimpl.io.saved import load
-from refimpl.linear.head import file_columns
+from refimpl.linear.head import head_of
 from refimpl.removal import RemovableClassifier
 from refimpl.removal.certified_model import last_certificate
-from refimpl.training import PrivateClassifier
+from refimpl.training.estimator import PrivateModel
 from refimpl.training.report import PrivacyReport
 
 
@@ -27,7 +26,7 @@ def explain(model: Any) -> str:
     Parameters
     ----------
     model
-        A fitted classifier, encoder or codebook. Or the path of its file, its store or its ONNX
+        A fitted model, encoder or codebook. Or the path of its file, its store or its ONNX
         export.
 
     Examples
@@ -57,12 +56,18 @@ def explanation_of(model: Any) -> Explanation:
         if not hasattr(model, "built_for_"):
             raise ValueError("this codebook has no codewords yet; call fit first")
         return local.explain_codebook(model)
-    if isinstance(model, PrivateClassifier):
-        check_is_fitted(model)
-        return private.explain(model.privacy_report_, file_columns(model))
+    if isinstance(model, PrivateModel):
+        reading = reading_of(model)  # first, since it refuses a model that is not fitted
+        return private.explain(model.privacy_report_, reading, model.encoding_ is not None)
     if not isinstance(model, RemovableClassifier):
         raise TypeError(f"explain takes a refimpl model or its file, not a {type(model).__name__}")
     model.check_records()
     last, ledger = last_certificate(model), getattr(model, "ledger_", ())
-    seeded, embedder = last.seeded if last else None, file_columns(model).get("embedder")
+    seeded, embedder = last.seeded if last else None, reading_of(model).get("embedder")
     return removal.explain(model.removal_report_, ledger, seeded, embedder)
+
+
+def reading_of(model: Any) -> dict[str, Any]:
+    """The roles of its file's columns, and the name of its embedder."""
+    head = head_of(model)
+    return head.columns | ({"embedder": name_of(head.embedder.record_)} if head.embedder else {})

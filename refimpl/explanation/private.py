@@ -7,11 +7,20 @@ from refimpl.explanation.wording import Strength, when
 from refimpl.training.report import PrivacyReport
 
 
-def explain(report: PrivacyReport, columns: Mapping[str, str]) -> wording.Explanation:
+def explain(
+    report: PrivacyReport, columns: Mapping[str, str], is_table: bool = False
+) -> wording.Explanation:
     strength, by_row = Strength(report.epsilon, report.delta, report.mu), report.unit == "row"
+    is_regressor = report.method == "regression"
+    kind = "regressor, which predicts a number. It" if is_regressor else "classifier that"
+    held = "a curve from scores to the target's values" if is_regressor else "class names"
     what = (
-        "A classifier that was trained with differential privacy: random noise limits what it can "
-        "reveal about its training data. It holds weights and class names, and no rows or ids."
+        f"A {kind} was trained with differential privacy: random noise limits what it can "
+        f"reveal about its training data. It holds weights and {held}, and no rows or ids."
+    )
+    encoding = (
+        "What it learnt about the columns, such as their ranges and their common categories, is "
+        f"inside the same guarantee, and took {wording.percent(report.encoding_share)} of it."
     )
     shared = f"a value in the column {columns['group']!r}" if "group" in columns else "a group id"
     who = (
@@ -29,6 +38,7 @@ def explain(report: PrivacyReport, columns: Mapping[str, str]) -> wording.Explan
             "Suppose that someone has this file, and already knows everybody's data. They try to "
             f"tell whether {data} used in training."
         ),
+        when(is_table, encoding),
         # Under μ-GDP, k rows together have kμ.
         when(by_row, f"For a person of 10 rows, {Strength.gaussian(10 * report.mu, report.delta)}"),
     ]

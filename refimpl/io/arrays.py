@@ -13,12 +13,11 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
 from safetensors import safe_open
 
 from refimpl import limits
 from refimpl.dispatch import Array
-from refimpl.inputs.sparse import require_finite_entries
+from refimpl.inputs.sparse import is_scipy, require_finite_entries
 from refimpl.inputs.spelling import of_bytes
 from refimpl.io.selection import DEFAULT_LABEL, Data, Names, Origin, Selection, batch_rows, listing
 from refimpl.mechanisms.arguments import require_finite
@@ -49,8 +48,14 @@ def read(kind: str, path: Path, file: IO[bytes], selection: Selection) -> Iterat
     chosen = _choose(path, catalogue, selection)
     main = list(chosen.values())[-1]
     rows = main.shape[0] if main.shape else 0
+    readers = {"x": _features, "texts": _texts, "labels": _names, "groups": _names}
+    if selection.answer == "classes":
+        readers["labels"] = lambda array, values, first_row: values  # the fit checks the matrix
     for role, array in chosen.items():
-        if role != "x" and array.shape not in ((rows,), (rows, 1)):
+        shape = (
+            array.shape[:1] if (role, selection.answer) == ("labels", "classes") else array.shape
+        )
+        if role != "x" and shape not in ((rows,), (rows, 1)):
             raise ValueError(f"{array.title} has shape {array.shape}, but there are {rows} rows")
     if len(main.shape) == 2:
         limits.check_width(main.title, main.shape[1])
@@ -61,8 +66,7 @@ def read(kind: str, path: Path, file: IO[bytes], selection: Selection) -> Iterat
     for start in range(0, rows, size):
         span = slice(start, min(start + size, rows))
         parts: dict[str, Any] = {
-            role: {"x": _features, "texts": _texts}.get(role, _names)(one, one.rows(span), start)
-            for role, one in chosen.items()
+            role: readers[role](one, one.rows(span), start) for role, one in chosen.items()
         }
         yield from Data(Origin(path, range(rows)[span]), **parts).dense(selection.keep_sparse)
 
@@ -93,6 +97,8 @@ def _npz(path: Path, file: IO[bytes]) -> _Catalogue:
             return _Stored(title, array.shape, lambda span: np.ascontiguousarray(array[span]))
 
     def sparse_matrix() -> _Stored:
+        import scipy.sparse
+
         limits.require_memory(3 * sum(sizes.values()), str(path), "save it as several shards")
         with _as_damage(str(path), "a sparse matrix"):
             file.seek(0)
@@ -158,8 +164,10 @@ def _choose(path: Path, catalogue: _Catalogue, selection: Selection) -> dict[str
     wanted = {"labels": selection.label, "groups": selection.group}
     if selection.label and selection.label == selection.usual_label:
         wanted["labels"] = selection.label if names.matches(selection.label) else DEFAULT_LABEL
-    if selection.rows and selection.text is not None and not selection.remembered:
-        wanted["texts"] = selection.text
+    if selection.label_columns or selection.texts[1:]:
+        raise ValueError(f"{path} holds arrays, so name one of labels, and at most one of text")
+    if selection.rows and selection.texts and not selection.remembered:
+        wanted["texts"] = selection.texts[0]
     elif selection.rows:
         wanted["x"] = _matrix_name(names, catalogue, selection)
     found = {role: names.names[names.find(n)] for role, n in wanted.items() if n is not None}
@@ -197,7 +205,7 @@ def _features(array: _Stored, x: Array, first_row: int) -> Array:
         raise ValueError(f"{array.title} must be a matrix of numbers, not {what}")
     is_double = x.dtype.kind == "f" and x.dtype.itemsize > 4
     x = x.astype(np.float64 if is_double else np.float32, copy=False)
-    check = require_finite_entries if scipy.sparse.issparse(x) else require_finite
+    check = require_finite_entries if is_scipy(x) else require_finite
     check(array.title, x, first_row)
     return x
 

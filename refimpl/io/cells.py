@@ -1,5 +1,6 @@
-"""A batch of a table's cells, and reading its columns as labels, ids, text or float32 rows."""
+"""A batch of a table's cells, and reading its columns as labels, ids, texts, vectors or numbers."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Set
@@ -8,18 +9,26 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import scipy.sparse
 
 from refimpl import limits
 from refimpl.dispatch import Array
 from refimpl.inputs import printed
-from refimpl.inputs.spelling import of_bytes
+from refimpl.inputs.spelling import meaning, of_bytes
 from refimpl.io.selection import BATCH_ROWS, Origin, flag_with
 
 SPARK_VECTOR = {"type", "size", "indices", "values"}
 """The fields of Spark ML's vector. A dense one has no size and no indices."""
+SEVERAL = "; for several labels a row, train with --multilabel"
 
 _ONE_NUMBER = "^" + printed.NUMBER.replace(r"\.", "[.,]") + "$"
+_NOT_IN_PLAIN_NUMBERS = b"[({ \t,;|/"
+_DECIMAL_COMMA = r"([-+]?\d*),(\d+(?:[eE][-+]?\d+)?)"
+_GROUPED = r"[-+]?[1-9]\d{0,2}(?:(?:,\d{3})+(?:\.\d+)?|(?:\.\d{3}){1,2}(?:,\d+)?)"
+_LOCAL_DATE = r"\d\d?/\d\d?/\d\d(?:\d\d)?(?: .*)?|\d\d?[-.]\d\d?[-.](?:19|20)\d\d(?: .*)?"
+_UNPAIRED = r"\[[^][()]*\)|\([^][()]*\]|\(\d+\)[- \d]+"
+_MAYBE_VECTOR = r".*[\[({][^a-zA-Z]*\d.*|[-+−0-9.eE,;|\s]{15,}"
+_DOUBTFUL = f"{_GROUPED}|{_LOCAL_DATE}|{_MAYBE_VECTOR}"
+_INDICATORS = {"0": 0, "false": 0, "no": 0, "1": 1, "true": 1, "yes": 1}
 _Fault = Callable[[int, str], ValueError]
 
 
@@ -40,7 +49,7 @@ class Cells:
     first_row: Mapping[str, object] | None = None
     """There too, since a column for each of their names may be too many to build."""
     x: Array = None
-    """The features as finite float32, if the reader has parsed them already."""
+    """The features as finite numbers, if the reader has parsed them already."""
 
     def part(self, start: int) -> "Cells":
         """The batch that starts at this row."""
@@ -86,7 +95,9 @@ class Cells:
         """Labels or ids: text as typed, or the numbers that a typed file stores."""
         kind = (values := plain(self.stored(i))).type
         if pa.types.is_nested(kind):
-            raise self.fault(0, i, "holds a list, but a row has one label or id")
+            raise self.fault(
+                0, i, "holds a list, but a row has one label or id" + SEVERAL * (not are_ids)
+            )
         missing = np.isnan(values.to_numpy(False)) if pa.types.is_floating(kind) else None
         if (row := first_true(values.is_null() if missing is None else pa.array(missing))) >= 0:
             raise self.fault(row, i, "is empty")
@@ -105,6 +116,13 @@ class Cells:
             what = f"is over the limit of {limits.NAME:,} characters for a label or an id"
             raise self.fault(int(np.argmax(places == names.index(longest))), i, what)
         return np.array(names)[places]
+
+    def verbatim(self, i: int) -> pa.Array:
+        """Ids as one array of their own type. One may be empty, and none is respelled."""
+        ids, kind = plain(self.stored(i)), self.stored(i).type
+        if pa.types.is_nested(ids.type):
+            raise self.fault(0, i, "holds lists, not ids")
+        return kind.wrap_array(ids) if isinstance(kind, pa.BaseExtensionType) else ids  # a UUID's
 
     def spelled(self, i: int) -> list[str]:
         """Labels or ids of any type, as text."""
@@ -148,7 +166,7 @@ def scalars(cells: Cells, columns: list[int], parser: printed.NumberParser) -> A
     rows = len(cells.origin.numbers)
 
     def fault(at: int, what: str) -> ValueError:
-        advice = "; correct it, or name the column with --text or --ignore"
+        advice = "; a store, or a model of vectors, takes only numbers. Correct it, or use --ignore"
         return _number_fault(cells, at % rows, columns[at // rows], what + advice)
 
     values = []
@@ -161,6 +179,86 @@ def scalars(cells: Cells, columns: list[int], parser: printed.NumberParser) -> A
     parts = [_floats(plain(part), parser, fault, j * rows) for j, part in enumerate(values)]
     numbers = np.concatenate(parts) if parts[1:] else parts[0]
     return np.ascontiguousarray(numbers.reshape(len(columns), rows).T)
+
+
+def raw_cells(cells: Cells, columns: list[int], parser: printed.NumberParser) -> list[pa.Array]:
+    """For the model to read, with a point for each decimal comma.
+
+    A cell's value follows from that cell. The others only decide whether it is refused as a number
+    or a date that would be misread, or as a vector in a column that does not start with one.
+    """
+    raw = {i: plain(cells.stored(i)) for i in columns}
+    marks = _NOT_IN_PLAIN_NUMBERS + b"." * (parser.mark == ",")
+    if parser.mark is None and any(_holds(values, b",") for values in raw.values()):
+        commas = (_distinct(values, _DECIMAL_COMMA) for values in raw.values())
+        if cells.has_header and any(not re.fullmatch(_GROUPED, t) for ts in commas for t in ts):
+            parser.mark, marks = ",", marks + b"."
+    for i, values in raw.items():
+        if not _holds(values, marks):
+            continue
+        for text in _distinct(values, _DOUBTFUL):
+            if what := _doubt(text, parser.mark, cells.has_header):
+                row = first_true(pc.equal(pc.utf8_trim_whitespace(values), text))
+                raise cells.fault(row, i, f"holds {text[:40]!r}, {what}")
+        if cells.has_header and parser.mark == ",":
+            raw[i] = pc.replace_substring_regex(values, rf"^\s*{_DECIMAL_COMMA}\s*$", r"\1.\2")
+    return list(raw.values())
+
+
+def _holds(values: pa.Array, marks: bytes) -> bool:
+    """A quick look at the bytes under a column of text, which may be more than its own."""
+    content = bytes(values.buffers()[2] or b"") if is_text(values) else b""
+    return any(mark in content for mark in marks)
+
+
+def _distinct(values: pa.Array, pattern: str) -> list[str]:
+    texts = pc.utf8_trim_whitespace(values.unique()) if is_text(values) else pa.nulls(0, "string")
+    return list(texts.filter(pc.match_substring_regex(texts, f"^(?s:{pattern})$")).to_pylist())
+
+
+def _doubt(text: str, mark: str | None, is_delimited: bool) -> str | None:
+    if holds_vector(text):
+        return "a vector, but the first row does not; give every row one, or use --ignore"
+    if re.fullmatch(_LOCAL_DATE, text):
+        return "which may have its day or its month first; write dates as 2024-01-31"
+    if not is_delimited or not re.fullmatch(_GROUPED, text):
+        return None
+    if len(marks := re.findall("[,.]", text)) == 1 and marks[0] == (mark or "."):
+        return None
+    cure = ", or if its comma marks the decimals, pass --decimal-comma" * (marks == [","])
+    return f"which may have a thousands separator; take that out{cure}"
+
+
+def holds_vector(cell: object) -> bool:
+    """An interval such as (10, 20], or a phone's number, is a category."""
+    is_category = isinstance(cell, str) and re.fullmatch(_UNPAIRED, cell.strip())
+    return not is_category and bool(printed.vector_length(cell))
+
+
+def targets(cells: Cells, i: int, parser: printed.NumberParser) -> Array:
+    """In float64, since they may lie far from zero."""
+
+    def fault(row: int, what: str) -> ValueError:
+        return cells.fault(row, i, f"{what}; every row needs its target")
+
+    return _floats(plain(cells.stored(i)), parser, fault, dtype=np.float64)
+
+
+def indicators(cells: Cells, i: int) -> Array:
+    """Whether each row has the label that the column is named after."""
+    names, places = np.unique(cells.names_in(i), return_inverse=True)
+    values = np.array([_INDICATORS.get(meaning(name).lower(), -1) for name in names], np.int8)
+    for row in np.flatnonzero(values[places] < 0)[:1].tolist():
+        what = f"holds {str(names[places[row]])[:40]!r}, but one of several --label holds 0 or 1"
+        raise cells.fault(row, i, what)
+    return values[places]
+
+
+def label_lists(cells: Cells, i: int) -> Array:
+    """Each row's labels as one text, which may be empty."""
+    if not pa.types.is_nested((values := cells.column(i)).type):
+        return np.array(cells.spelled(i), object)
+    return np.array([json.dumps(names or [], default=str) for names in values.to_pylist()], object)
 
 
 def vectors(cells: Cells, i: int, parser: printed.NumberParser, width: int | None) -> Array:
@@ -186,6 +284,8 @@ def vectors(cells: Cells, i: int, parser: printed.NumberParser, width: int | Non
     numbers = _floats(plain(lists.flatten()), parser, fault)
     if indices is None:
         return numbers.reshape(-1, width)
+    import scipy.sparse
+
     for row in np.flatnonzero(_lengths(indices) != np.where(sizes > 0, lengths, 0))[:1].tolist():
         raise cells.fault(row, i, "holds a sparse vector without one index for each value")
     places = np.arange(len(numbers)) - np.repeat(starts[:-1], lengths)
@@ -239,7 +339,13 @@ def _lengths(lists: pa.Array) -> Array:
     return pc.list_value_length(lists).fill_null(0).to_numpy()
 
 
-def _floats(cells: pa.Array, parser: printed.NumberParser, fault: _Fault, first: int = 0) -> Array:
+def _floats(
+    cells: pa.Array,
+    parser: printed.NumberParser,
+    fault: _Fault,
+    first: int = 0,
+    dtype: type = np.float32,
+) -> Array:
     tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
     if is_text(cells):
         numbers = parser.parse(cells)
@@ -248,7 +354,7 @@ def _floats(cells: pa.Array, parser: printed.NumberParser, fault: _Fault, first:
     else:
         raise fault(first, f"holds {cells.type}, not a number")
     with np.errstate(over="ignore"):  # A null becomes NaN.
-        values = numbers.to_numpy(zero_copy_only=False).astype(np.float32, copy=False)
+        values = numbers.to_numpy(zero_copy_only=False).astype(dtype, copy=False)
     if (finite := np.isfinite(values)).all():
         return values
     at = int(finite.argmin())

@@ -1,9 +1,11 @@
 """The classes and their weights as flags give them, and a file's labels as those classes."""
 
+import json
 import os
 import re
 import warnings
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ import numpy as np
 from refimpl import checks
 from refimpl.dispatch import Array
 from refimpl.inputs.labels import class_list
-from refimpl.inputs.spelling import TRUTHS, label_key, loosely, meaning, number
+from refimpl.inputs.spelling import TRUTHS, is_missing, label_key, loosely, meaning, number
 from refimpl.io.files import SUFFIXES, opened, read_lines, suffix
 from refimpl.io.selection import Data, Dialect, Origin, Selection, fold, listing
 from refimpl.io.shards import read_file
@@ -21,6 +23,7 @@ _HEADERS = {"label", "labels", "class", "classes", "class name", "category", "na
 _NO_CLASS = re.compile(r'[",;\s]*|"?sep=.?"?|```\w*')
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 _FRACTION = re.compile(r"[-+]?[0-9]*(?:[.,][0-9]+|[0-9](?=[eE]-))(?:[eE][-+]?[0-9]{1,2})?")
+_LISTED = re.compile(r"""("(?:[^"\\]|\\.)*")|'([^']*)'|([^\s,;|][^,;|]*)""")
 _FLAG = "--class-weight"
 _WEIGHT = r"=\s*([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)\s*(?:,\s*|\Z)"
 
@@ -71,16 +74,6 @@ def _listed_in(path: Path, label: str | None, encoding: str | None) -> list[str]
     return [q[1].replace('""', '"') if (q := _QUOTED.fullmatch(t)) else t for t in lines if t]
 
 
-def name_texts(classes: Array) -> dict[int, str]:
-    """The text of each class's name, by its position. A number says nothing of its class."""
-    texts = (" ".join(str(name).replace("_", " ").split()) for name in classes.tolist())
-    return {
-        at: text
-        for at, text in enumerate(texts)
-        if text and not text.isdigit() and number(text) is None
-    }
-
-
 def public_classes(names: tuple[str, ...], labels: Array) -> Array:
     """Numbers if the shards store numbers. The list alone says whether they are integers."""
     if labels.dtype.kind == "U" or {*map(meaning, names)} == {*TRUTHS}:
@@ -127,6 +120,40 @@ def labels_among(classes: Array, data: Data) -> Array:
     return classes[[typed[label] for label in spellings]]
 
 
+def label_matrix(classes: Array, data: Data) -> Array:
+    """Zeros and ones, with a column for each class, from texts such as a;b or ["a", "b"]."""
+    if data.labels.ndim == 2:
+        return data.labels
+    known = {*map(str, classes.tolist())}
+    texts = [*map(str, data.labels.tolist())]
+    lists = {text: _split_labels(text, known) for text in set(texts)}
+    rows = [row for row, text in enumerate(texts) for _ in lists[text]]
+    names = np.array([name for text in texts for name in lists[text]], str)
+    origin = replace(data.origin, numbers=[data.origin.numbers[row] for row in rows])  # type: ignore[arg-type]
+    order = np.argsort(classes)
+    places = np.searchsorted(classes[order], labels_among(classes, Data(origin, labels=names)))
+    matrix = np.zeros((len(texts), len(classes)), np.int8)
+    matrix[rows, order[places]] = 1
+    return matrix
+
+
+def _split_labels(text: str, classes: set[str]) -> list[str]:
+    if text in classes:
+        return [text]
+    if text[:1] + text[-1:] in ("[]", "()", "{}"):
+        found = _LISTED.findall(text[1:-1])
+        return [json.loads(a, strict=False) if a else b or c.strip() for a, b, c in found]
+    # A class may hold a comma, if another mark parts the labels.
+    names = re.split("[;|]" if re.search("[;|]", text) else ",", "" if is_missing(text) else text)
+    return [name.strip() for name in names if name.strip()]
+
+
+def joined_labels(names: list[Any]) -> str:
+    """As `label_matrix` reads them."""
+    is_plain = all(re.fullmatch(r"[^;|\[({\r\n][^;|\r\n]*", str(name)) for name in names)
+    return ";".join(map(str, names)) if is_plain else json.dumps(names)
+
+
 class OwnClasses:
     """The labels of one pass with no class list. They are saved, so each must have one spelling."""
 
@@ -140,8 +167,8 @@ class OwnClasses:
             if _FRACTION.fullmatch(name) and float(name.replace(",", ".")) % 1:
                 raise ValueError(
                     f"{data.origin[names.index(name)]}: the label is a fraction, so the column is "
-                    "continuous, but a classifier needs classes; put its values into bins, or if "
-                    "they are names, list them with --classes"
+                    "continuous, but a classifier needs classes; predict it with --target, or if "
+                    "its values are names, list them with --classes"
                 )
             if (other := self._seen.setdefault(meaning(name), name)) != name:
                 raise ValueError(

@@ -100,8 +100,8 @@ def read(
 
     def quickly(lines: range, content: bytes) -> tuple[range, bytes, Cells | None]:
         origin = Origin(path, lines, "line")
-        cells = _numbers(origin, content, header, parser) or _regular(origin, content, header)
-        return lines, content, cells
+        numbers = _numbers(origin, content, header, parser, selection.as_table)
+        return lines, content, numbers or _regular(origin, content, header)
 
     number, left = 0, ""  # a row that may end in the next passage
     with closing(Threads(_MOST_THREADS)) as threads:
@@ -131,7 +131,7 @@ def _header(path: Path, passage: Passage, selection: Selection) -> _Header | Non
         separators, top = dialect.separator or hint[1], top[1:]
     if not top:
         return None
-    roles = (selection.label, selection.group, selection.text, *(selection.features or ())[:1])
+    roles = (selection.label, selection.group, *selection.texts, *(selection.features or ())[:1])
     wanted = {fold(name) for name in roles if name is not None} - {*map(fold, partition(path))}
 
     def splits(place: tuple[int, int, str]) -> Iterator[_Header]:
@@ -197,7 +197,11 @@ def _row_test(path: Path, header: _Header, selection: Selection) -> Callable[[li
             return False
         numeric = (re.search(r"\d", cells[i]) and not is_prose(cells[i], False) for i in features)
         is_labelled = all(label_key(cells[i].strip(_BLANK)) in classes for i in label)
-        return is_labelled and (not selection.rows or selection.text is not None or any(numeric))
+        # A table's row may hold categories alone, but a title fills few of its cells.
+        is_full = selection.as_table and (bool(label) or len(_trimmed(cells)) == width > 1)
+        return is_labelled and (
+            not selection.rows or bool(selection.texts) or is_full or any(numeric)
+        )
 
     return is_row
 
@@ -208,7 +212,7 @@ def _checked(
     """Each row that is not empty, with the header's number of cells, in standard quoting."""
     separator, width = header.syntax.separator, len(header.names)
     is_row = _row_test(path, header, selection)
-    could_be_row = (width == 1 and selection.text is not None) or all(map(is_number, header.names))
+    could_be_row = (width == 1 and bool(selection.texts)) or all(map(is_number, header.names))
     for number, text in rows:
         # A pair of quotes is how an empty cell alone in its row is written.
         is_empty = not text.strip(_BLANK + separator) and not (width == 1 and '"' in text)
@@ -250,7 +254,7 @@ def _holds_rows(
     if all(re.fullmatch(one_vector, c) and vector_length(c) for c in cells if "\n" in c):
         return False
     rows = sum(is_row(line.split(separator)) for line in lines)
-    if (selection.rows and selection.text is None) or (selection.label and selection.classes):
+    if (selection.rows and not selection.texts) or (selection.label and selection.classes):
         return rows > 1
     return len(header.names) > 1 and rows > max(2, len(lines) / 2)
 
@@ -283,11 +287,18 @@ def _regular(origin: Origin, content: bytes, header: _Header) -> Cells | None:
         cells = _parse(origin, content, header)
     except pa.ArrowInvalid:
         return None
-    firsts = pc.utf8_trim(cells.stored(0), _BLANK + header.syntax.separator)
-    return cells if len(firsts) == len(origin.numbers) and _all_match(firsts, ".") else None
+    blank = _BLANK + header.syntax.separator
+    if len(firsts := pc.utf8_trim(cells.stored(0), blank)) != len(origin.numbers):
+        return None
+    is_filled = _all_match(firsts, ".") or all(
+        line.strip(blank) for line in content.decode()[:-1].split("\n")
+    )
+    return cells if is_filled else None
 
 
-def _numbers(origin: Origin, content: bytes, header: _Header, parser: NumberParser) -> Cells | None:
+def _numbers(
+    origin: Origin, content: bytes, header: _Header, parser: NumberParser, as_table: bool
+) -> Cells | None:
     """As `_regular`, for rows of numbers, on which `read_csv` is slower than pandas.
 
     The bytes are viewed as strings that are by turns a cell and a separator. All but the features
@@ -296,7 +307,7 @@ def _numbers(origin: Origin, content: bytes, header: _Header, parser: NumberPars
     rows, width = len(origin.numbers), len(header.names)
     columns, mark = parser.columns, parser.mark  # once, since another thread may change them
     # The first point must be seen as text, since it settles the decimal mark.
-    if not (rows and columns) or mark == "," or (not mark and b"." in content):
+    if not (rows and columns) or mark == "," or (not (mark or as_table) and b"." in content):
         return None
     if is_number(header.names[columns[0]]) and header.text.encode() in content:
         return None
@@ -324,7 +335,8 @@ def _numbers(origin: Origin, content: bytes, header: _Header, parser: NumberPars
         parser.columns = []  # The rest is likely to be so too, and a cast fails slowly.
         return None
     with np.errstate(all="ignore"):
-        x = floats.astype(np.float32).reshape(rows, -1).take(places, axis=1)
+        x = floats.reshape(rows, -1).take(places, axis=1)
+        x = x if as_table else x.astype(np.float32)
     column = cache(lambda i: pc.ascii_trim(texts(np.array(i)), '"'))
     return Cells(origin, header.names, column, False, x=x) if np.isfinite(x).all() else None
 

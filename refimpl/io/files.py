@@ -96,7 +96,7 @@ def shards(path: Path, plain_text: bool = False) -> list[Path]:
         ]
     if not found:
         raise ValueError(f"{path} holds or matches no data file ({', '.join(SUFFIXES)})")
-    found = sorted(set(found), key=_natural)
+    found = sorted(set(found), key=natural)
     _require_no_log(found)
     formats = {SUFFIXES.get(suffix(file)): file.name for file in reversed(found)}
     if len(formats) > 1:
@@ -123,7 +123,7 @@ def shards(path: Path, plain_text: bool = False) -> list[Path]:
 def _data_files(path: Path, plain_text: bool) -> list[Path]:
     """Not hidden files, nor Spark's `_SUCCESS` and `_temporary`, nor a data set's description."""
     found = []
-    for parent, folders, names in os.walk(path, onerror=_raise, followlinks=True):
+    for parent, folders, names in os.walk(path, onerror=reraise, followlinks=True):
         folders[:] = [name for name in folders if name[0] not in "._"]
         found += [Path(parent, name) for name in names if name[0] not in "._"]
     unread = {ending for endings in NOT_READ for ending in endings}  # so that opening says why
@@ -269,11 +269,11 @@ def filled_lines(path: Path, file: IO[bytes], encoding: str | None) -> Iterator[
             yield Origin(path, list(batch), "line"), list(batch.values())
 
 
-def _raise(error: OSError) -> None:
+def reraise(error: OSError) -> None:
     raise error
 
 
-def _natural(path: Path) -> tuple[list[str | int], Path]:
+def natural(path: Path) -> tuple[list[str | int], Path]:
     parts = re.split(r"([0-9]+)", str(path))
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], path
 

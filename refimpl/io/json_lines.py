@@ -14,7 +14,8 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from refimpl.io.cells import SPARK_VECTOR, Cells
+from refimpl.inputs.printed import is_number
+from refimpl.io.cells import SEVERAL, SPARK_VECTOR, Cells
 from refimpl.io.files import filled_lines
 from refimpl.io.selection import Names, Origin, Selection
 
@@ -30,7 +31,8 @@ class _Vector(str):
 
 def read(path: Path, file: IO[bytes], selection: Selection) -> Iterator[Cells]:
     wanted = dict.fromkeys([*selection.names, *selection.ignore])
-    singles = [name for name in (selection.label, selection.group, selection.text) if name]
+    label = None if selection.answer == "classes" else selection.label
+    singles = [name for name in (label, selection.group, *selection.texts) if name]
 
     @lru_cache
     def respelled(keys: tuple[str, ...]) -> tuple[str, ...]:
@@ -51,6 +53,7 @@ def read(path: Path, file: IO[bytes], selection: Selection) -> Iterator[Cells]:
                 if isinstance(record.get(name), _Vector):
                     raise ValueError(
                         f"{origin[row]}: column {name!r} holds lists, not ids, labels or text"
+                        + SEVERAL * (name == label)
                     )
         names = first | {name: None for layout in layouts for name in layout}
         first = first or names
@@ -91,6 +94,8 @@ def _fields(origin: Origin, row: int, text: str) -> dict[str, str | None]:
         if isinstance(value, bool):
             return json.dumps(value)
         if isinstance(value, list):
+            if value and isinstance(value[0], str) and not is_number(value[0]):  # such as labels
+                return _Vector(json.dumps(value))
             return _Vector(json.dumps(value, separators=(";", ":")).replace('"', "")[:-1] + ";]")
         if not _is_spark_vector(value):
             return None

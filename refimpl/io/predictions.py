@@ -1,39 +1,38 @@
-"""Predicting a file's rows as Arrow tables, and writing those as a file's name says."""
+"""Predicting a file's rows in batches of columns, and writing those as a file's name says."""
 
 import gzip
+import itertools
 import json
 import re
 import shutil
 import tempfile
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from refimpl.container import replacing
-from refimpl.dispatch import Array, hand_over
-from refimpl.dispatch.operations import computing
+from refimpl.dispatch import Array
+from refimpl.inputs.batches import Batch
 from refimpl.inputs.spelling import of_bytes
-from refimpl.io.cells import is_text, plain
+from refimpl.io.class_lists import joined_labels
 from refimpl.io.files import ARRAY_FORMATS, NOT_READ, SUFFIXES, suffix
-from refimpl.io.source import Source
-from refimpl.linear.head import class_scores
-from refimpl.removal import RemovableClassifier
+from refimpl.linear.prediction import Head
+
+Columns = dict[str, Any]
+"""Lists or NumPy arrays of one length. The ids may be Arrow's, which only then is imported."""
 
 _IDS, _LABELS, _PROBABILITIES = "ids", "prediction", "probabilities"
+_PROBABILITIES_AT_A_TIME = 2**20
 _HELD_IN_MEMORY = 2**24
 _PLAIN_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
 _OWN_FORMATS = {".tsv": "tsv", ".tab": "tsv", ".json": "json"}
-_TYPES = {"b": pa.bool_(), "i": pa.int64(), "u": pa.uint64(), "f": pa.float64(), "U": pa.string()}
 _BINARY = {".xlsb", ".7z", ".br", ".db", ".sqlite", ".mat", ".rds", ".onnx"}
 
 
@@ -41,49 +40,41 @@ _BINARY = {".xlsb", ".7z", ".br", ".db", ".sqlite", ".mat", ".rds", ".onnx"}
 class Layout:
     format: str
     """csv, tsv, json, jsonl, parquet, or lines for the labels alone."""
-    classes: Sequence[Any] = ()
+    classes: Array = field(default_factory=lambda: np.empty(0))
+    """A regressor has none."""
     id_name: str | None = None
     spreadsheet: bool = False
+    multilabel: bool = False
 
 
 def predicted(
-    model: Any, source: Source, proba: bool, threshold: float | None, most_probabilities: int
-) -> Iterator[pa.Table]:
-    """A table for each batch, with the columns that were asked for. An abstention is null."""
-    # The weights move to the backend once, and not in the call for each batch.
-    with computing(model.coef_, model.backend) as backend, backend.with_float64():
-        model.coef_ = hand_over(model.coef_, backend)
-        model.intercept_ = hand_over(model.intercept_, backend)
-    size = max(1, most_probabilities // len(model.classes_))
-    for batch in source.batches(model.classes_, model.n_features_in_):
-        for start in range(0, len(batch.x), size):
-            x = batch.x[start : start + size]
+    head: Head, batches: Iterable[Batch], proba: bool, threshold: float | None
+) -> Iterator[Columns]:
+    """The columns that were asked for. An abstention is None."""
+    size = max(1, _PROBABILITIES_AT_A_TIME // len(head.intercept))
+    read, head = head.rows, head.on_rows
+    for batch in batches:
+        rows = read(batch.x)
+        for start in range(0, len(rows), size):
+            x = rows[start : start + size]
             columns = {} if batch.groups is None else {_IDS: batch.groups[start : start + size]}
-            labels = model.predict(x)
-            if model.classes_.dtype.kind == "O":  # integers that no Arrow type holds
-                labels = labels.astype(str)
-            probabilities = model.predict_proba(x) if proba else None
-            columns[_LABELS] = labels = pa.array(labels.tolist(), _TYPES[labels.dtype.kind])
-            if threshold is not None:
-                confidence = _confidence(model, x, probabilities).astype(np.float64)
-                unsure = ~(confidence >= threshold)
-                columns[_LABELS] = pc.if_else(unsure, None, labels)
-                columns |= {"abstained": unsure, "confidence": confidence}
-            if probabilities is not None:
-                lists = probabilities.ravel(), probabilities.shape[1]
-                columns[_PROBABILITIES] = pa.FixedSizeListArray.from_arrays(*lists)
-            yield pa.table(columns)
+            if head.multilabel:
+                given = head.predict(x) if threshold is None else head.probabilities(x) >= threshold
+                names = _plain_labels(head.classes)
+                columns[_LABELS] = [[*itertools.compress(names, row)] for row in given.tolist()]
+            else:
+                columns[_LABELS] = labels = _plain_labels(head.predict(x))
+                if threshold is not None:
+                    confidence = head.confidence(x).astype(np.float64)
+                    unsure = ~(confidence >= threshold)
+                    columns[_LABELS] = np.where(unsure, None, np.array(labels, object)).tolist()
+                    columns |= {"abstained": unsure, "confidence": confidence}
+            yield columns | ({_PROBABILITIES: head.probabilities(x)} if proba else {})
 
 
-def _confidence(model: Any, x: Array, probabilities: Array) -> Array:
-    """The model's estimate of the probability that each row's likeliest class is right.
-
-    Under squared loss the scores themselves estimate the probabilities. Their softmax is nearly
-    flat: among 77 classes it gives 0.03 to a perfect prediction.
-    """
-    if isinstance(model, RemovableClassifier) and model.removal_report_.guarantee.loss == "squared":
-        return np.clip(class_scores(model, x).max(axis=1), 0, 1)
-    return (model.predict_proba(x) if probabilities is None else probabilities).max(axis=1)
+def _plain_labels(labels: Array) -> list[Any]:
+    """Integers that no one type holds become text."""
+    return list((labels.astype(str) if labels.dtype.kind == "O" else labels).tolist())
 
 
 def format_named(path: Path) -> str | None:
@@ -98,7 +89,7 @@ def format_named(path: Path) -> str | None:
 
 
 @contextmanager
-def written(layout: Layout, tables: Iterable[pa.Table]) -> Iterator[IO[bytes]]:
+def written(layout: Layout, tables: Iterable[Columns]) -> Iterator[IO[bytes]]:
     """All the tables in a temporary file, so that a bad row leaves no half result."""
     with tempfile.SpooledTemporaryFile(_HELD_IN_MEMORY) as file:
         _WRITERS[layout.format](file, layout, tables)
@@ -115,15 +106,17 @@ def save(content: IO[bytes], path: Path) -> None:
             shutil.copyfileobj(content, file)
 
 
-def _columns(table: pa.Table, layout: Layout) -> dict[str, list[Any]]:
+def _columns(table: Columns, layout: Layout) -> dict[str, list[Any]]:
     """As Python's values. The ids are text, so that no parser rounds them."""
-    readers = {_IDS: _as_text, _PROBABILITIES: lambda lists: _matrix(lists).tolist()}
-    values = (readers.get(n, pa.ChunkedArray.to_pylist)(table[n]) for n in table.column_names)
+    values = (
+        _as_text(v) if name == _IDS else v if isinstance(v, list) else v.tolist()
+        for name, v in table.items()
+    )
     return dict(zip(_headings(table, layout), values, strict=True))
 
 
-def _headings(table: pa.Table, layout: Layout) -> list[str]:
-    names: list[str] = table.column_names
+def _headings(table: Columns, layout: Layout) -> list[str]:
+    names = list(table)
     if layout.id_name is None or layout.format == "json":
         return names
     if layout.id_name in (*names[1:], _PROBABILITIES):
@@ -133,11 +126,14 @@ def _headings(table: pa.Table, layout: Layout) -> list[str]:
     return [layout.id_name, *names[1:]]
 
 
-def _matrix(lists: pa.ChunkedArray) -> Array:
-    return plain(lists).flatten().to_numpy().reshape(len(lists), -1)
+def _as_text(ids: Array) -> list[str | None]:
+    if isinstance(ids, np.ndarray) and ids.dtype.kind in "iuU":
+        return list(ids.astype(str).tolist())
+    import pyarrow as pa
 
+    from refimpl.io.cells import plain
 
-def _as_text(ids: pa.Array) -> list[str | None]:
+    ids = pa.array(ids) if isinstance(ids, np.ndarray) else ids
     if "binary" in str((ids := plain(ids)).type):
         return [None if raw is None else of_bytes(raw) for raw in ids.to_pylist()]
     texts = list(ids.cast(pa.large_string()).to_pylist())
@@ -154,14 +150,18 @@ def _as_text(ids: pa.Array) -> list[str | None]:
     return [str(int(value)) if text and value.is_integer() else text for value, text in pairs]
 
 
-def _write_lines(file: IO[bytes], layout: Layout, tables: Iterable[pa.Table]) -> None:
+def _write_lines(file: IO[bytes], layout: Layout, tables: Iterable[Columns]) -> None:
     """A label that is empty or has a line break is a JSON string, or it would shift later rows."""
     line = cache(lambda text: (text if text.splitlines() == [text] else json.dumps(text)) + "\n")
     for table in tables:
-        file.write("".join(line(str(label)) for label in table[_LABELS].to_pylist()).encode())
+        if layout.multilabel:
+            lines: Iterable[str] = (f"{joined_labels(names)}\n" for names in table[_LABELS])
+        else:
+            lines = map(line if layout.classes.size else "{}\n".format, map(str, table[_LABELS]))
+        file.write("".join(lines).encode())
 
 
-def _write_delimited(file: IO[bytes], layout: Layout, tables: Iterable[pa.Table]) -> None:
+def _write_delimited(file: IO[bytes], layout: Layout, tables: Iterable[Columns]) -> None:
     """No CSV library can be told to quote `007` and `a;=1` but not `card`, so `cell` does it."""
     strict, separator = layout.spreadsheet, "," if layout.format == "csv" else "\t"
     if strict:
@@ -172,14 +172,16 @@ def _write_delimited(file: IO[bytes], layout: Layout, tables: Iterable[pa.Table]
         columns = []
         for name, values in _columns(table, layout).items():
             if name == _PROBABILITIES:
-                header += _class_headings(list(layout.classes), header)
-                columns.append([separator.join(f"{p:.6g}" for p in row) for row in values])
+                header += _class_headings(layout.classes.tolist(), header)
+                template = separator.join(["%.6g"] * len(layout.classes))
+                columns.append([template % tuple(row) for row in values])
                 continue
             header.append(name)
             if name == layout.id_name:
                 columns.append([_id_cell(value, strict) for value in values])
             elif name == _LABELS:
-                columns.append(list(map(label_cell, values)))
+                labels = map(joined_labels, values) if layout.multilabel else values
+                columns.append(list(map(label_cell if layout.classes.size else str, labels)))
             else:  # In full: a rounded confidence could seem to be on the threshold's other side.
                 columns.append([_other_cell(value, strict) for value in values])
         rows = list(map(separator.join, zip(*columns, strict=True)))
@@ -234,7 +236,7 @@ def cell(value: object, strict: bool) -> str:
     return value
 
 
-def _write_json(file: IO[bytes], layout: Layout, tables: Iterable[pa.Table]) -> None:
+def _write_json(file: IO[bytes], layout: Layout, tables: Iterable[Columns]) -> None:
     """One list for each column, so each is gathered in a file of its own."""
     with ExitStack() as stack:
         lists = defaultdict[str, IO[bytes]](
@@ -243,7 +245,7 @@ def _write_json(file: IO[bytes], layout: Layout, tables: Iterable[pa.Table]) -> 
         for i, table in enumerate(tables):
             for name, values in _columns(table, layout).items():
                 if name == _PROBABILITIES and not i:
-                    lists["classes"].write(json.dumps(layout.classes)[1:-1].encode())
+                    lists["classes"].write(json.dumps(layout.classes.tolist())[1:-1].encode())
                 lists[name].write((", " * bool(i) + json.dumps(values)[1:-1]).encode())
         for i, (name, items) in enumerate(lists.items()):
             key = "predictions" if name == _LABELS else name
@@ -254,8 +256,8 @@ def _write_json(file: IO[bytes], layout: Layout, tables: Iterable[pa.Table]) -> 
         file.write(b"}\n")
 
 
-def _write_json_lines(file: IO[bytes], layout: Layout, tables: Iterable[pa.Table]) -> None:
-    names = list(map(str, layout.classes))
+def _write_json_lines(file: IO[bytes], layout: Layout, tables: Iterable[Columns]) -> None:
+    names = list(map(str, layout.classes.tolist()))
     for table in tables:
         columns = _columns(table, layout)
         if rows := columns.get(_PROBABILITIES):
@@ -264,23 +266,39 @@ def _write_json_lines(file: IO[bytes], layout: Layout, tables: Iterable[pa.Table
             file.write((json.dumps(dict(zip(columns, values, strict=True))) + "\n").encode())
 
 
-def _write_parquet(file: IO[bytes], layout: Layout, tables: Iterable[pa.Table]) -> None:
+def _write_parquet(file: IO[bytes], layout: Layout, tables: Iterable[Columns]) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    # A batch's own labels may all be missing, and so have no type.
+    label = pa.array(
+        classes.astype(str) if (classes := layout.classes).dtype == "O" else classes
+    ).type
     with ExitStack() as stack:
         writer = None
         for table in tables:
-            columns = table.columns
+            columns = []
+            for name, values in table.items():
+                if name == _PROBABILITIES:
+                    values = pa.StructArray.from_arrays(
+                        values.T, [*map(str, layout.classes.tolist())]
+                    )
+                elif name == _LABELS:
+                    values = pa.array(values, pa.list_(label) if layout.multilabel else label)
+                columns.append(values if isinstance(values, pa.Array) else pa.array(values))
             if writer and columns[0].type != writer.schema[0].type:
                 columns[0] = _like_earlier(columns[0], writer.schema[0].type)
-            if _PROBABILITIES in table.column_names:
-                names = list(map(str, layout.classes))
-                columns[-1] = pa.StructArray.from_arrays(_matrix(columns[-1]).T, names)
-            table = pa.table(columns, names=_headings(table, layout))
-            writer = writer or stack.enter_context(pq.ParquetWriter(file, table.schema))
-            writer.write_table(table)
+            arrow = pa.table(columns, names=_headings(table, layout))
+            writer = writer or stack.enter_context(pq.ParquetWriter(file, arrow.schema))
+            writer.write_table(arrow)
 
 
-def _like_earlier(ids: pa.ChunkedArray, earlier: pa.DataType) -> pa.ChunkedArray:
+def _like_earlier(ids: Array, earlier: Any) -> Array:
     """Parquet has one type for a column, but shards may differ."""
+    import pyarrow as pa
+
+    from refimpl.io.cells import is_text
+
     with suppress(pa.ArrowException):
         if is_text(cast := ids.cast(earlier)) == is_text(ids) and cast.cast(ids.type).equals(ids):
             return cast

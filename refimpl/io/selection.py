@@ -6,13 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-
-import scipy.sparse
+from typing import Literal
 
 from refimpl.dispatch import Array
 from refimpl.inputs.ids import is_id_name
-from refimpl.inputs.printed import is_number
-from refimpl.inputs.sparse import is_wide
+from refimpl.inputs.sparse import is_scipy
 
 BATCH_ENTRIES = 2**20
 """About how many numbers a reader yields at a time."""
@@ -38,11 +36,23 @@ class Selection:
     """Which of a table's columns, or of a file's arrays, to read, and for what."""
 
     label: str | None = None
-    text: str | None = None
+    texts: tuple[str, ...] = ()
     group: str | None = None
     """Says whose row it is: a private fit's groups, or a store's ids."""
     features: tuple[str, ...] | None = None
-    """By default the one vector or matrix, or else every column with no other role."""
+    """By default the one matrix, or every column with no other role."""
+    as_table: bool = False
+    """Columns go raw to the model. If not, a row is one text, one vector, or finite numbers."""
+    widths: tuple[int, ...] = ()
+    """For each of a model's `features`, the length of its vectors, or 0."""
+    categorical: tuple[str, ...] = ()
+    """Columns that are known to hold categories, however those are spelled."""
+    images: bool = False
+    """The rows are a folder's images, or the paths in a table's column."""
+    answer: Literal["class", "classes", "number"] = "class"
+    """What a row's label is: one class, any number of them, or a regressor's target."""
+    label_columns: tuple[str, ...] = ()
+    """With several labels a row, each class's column of 0 and 1. The first is `label`."""
     ignore: tuple[str, ...] = ()
     ignore_if_present: tuple[str, ...] = ()
     remembered: bool = False
@@ -56,7 +66,7 @@ class Selection:
     numbered: bool = False
     """The ids are row numbers, so a column that looks like another index must agree with them."""
     by_row: bool = False
-    """Each row is protected alone, so no column may say whose it is."""
+    """Each row is protected alone, so no column may say that two are one person's."""
     scratch: Path | None = None
     """A folder for nameless copies that save memory."""
     classes: tuple[str, ...] = ()
@@ -70,7 +80,7 @@ class Selection:
     grouped_elsewhere: bool = False
     """Another file says whose rows these are."""
     keep_sparse: bool = False
-    """A wide sparse matrix may be given as it is."""
+    """A sparse matrix may be given as it is."""
     verbatim_ids: bool = False
     """The `group` column is only copied to an output, so a table gives it uninterpreted."""
     dialect: Dialect = Dialect()
@@ -78,8 +88,8 @@ class Selection:
     @property
     def names(self) -> list[str]:
         """The columns that every row needs."""
-        roles = (self.label, self.group, self.text, *(self.features or ()))
-        return [name for name in roles if name is not None]
+        roles = (self.label, self.group, *self.texts, *(self.features or ()), *self.label_columns)
+        return [name for name in dict.fromkeys(roles) if name is not None]
 
     def unclaimed(self, columns: Iterable[str]) -> list[str]:
         """Those that have no role, and are not ignored."""
@@ -105,9 +115,9 @@ class Origin:
     """Where a batch's rows are in their file."""
 
     path: Path
-    numbers: Sequence[int]
+    numbers: Sequence[int] | Sequence[str]
     unit: str = "row"
-    """A text file's lines count from 1, and another file's rows from 0."""
+    """A text file's lines count from 1, and another file's rows from 0. Images have names."""
 
     def __getitem__(self, row: int) -> str:
         return f"{self.path}, {self.unit} {self.numbers[row]}"
@@ -115,41 +125,47 @@ class Origin:
 
 @dataclass(frozen=True)
 class Data:
-    """A batch of rows: `x` or `texts`, and whichever other columns were asked for.
+    """A batch of rows: `x`, `columns` or `texts`, and whichever other columns were asked for.
 
     A table with no rows gives one empty batch, with its whole header as `feature_names`.
     """
 
     origin: Origin
     x: Array = None
+    columns: tuple[Array, ...] = ()
+    """A table's raw cells, as Arrow arrays. A column of vectors is a matrix."""
     feature_names: tuple[str, ...] | None = None
-    """One for each column of `x`, if the file has them."""
+    """One for each of `columns`, or each column of `x`, if the file has them."""
     vector_name: str | None = None
     texts: list[str] | None = None
     labels: Array = None
     groups: Array = None
     keys: dict[str, Array] = field(default_factory=dict)
-    """The columns that look like ids, with `labels_apart` or `numbered`."""
+    """The columns that look like ids, with `labels_apart`, `numbered` or `by_row`."""
     orders: Counter[tuple[str, ...]] = field(default_factory=Counter)
     """Where each row names its own features, how many list them in each order."""
     ids: Array = None
     """With `verbatim_ids`, a table's column as pyarrow holds it, in place of `groups`."""
+    paths: Array = None
+    """The ids of the images that `x` lists."""
 
     def __len__(self) -> int:
         return len(self.origin.numbers)
 
     def __getitem__(self, rows: slice) -> "Data":
-        columns = {name: getattr(self, name) for name in ("x", "texts", "labels", "groups", "ids")}
+        names = "x", "texts", "labels", "groups", "ids", "paths"
+        columns = {name: getattr(self, name) for name in names}
         return replace(
             self,
             origin=replace(self.origin, numbers=self.origin.numbers[rows]),
+            columns=tuple(values[rows] for values in self.columns),
             keys={name: values[rows] for name, values in self.keys.items()},
             **{name: values[rows] for name, values in columns.items() if values is not None},
         )
 
-    def dense(self, keep_wide: bool) -> Iterator["Data"]:
-        """Sparse rows as dense ones, a few at a time, unless they are wide and may be kept."""
-        if not scipy.sparse.issparse(self.x) or (keep_wide and is_wide(self.x)):
+    def dense(self, keep: bool) -> Iterator["Data"]:
+        """Sparse rows as dense ones, a few at a time, unless they may be kept."""
+        if keep or not is_scipy(self.x):
             yield self
             return
         size = batch_rows(self.x.shape[1])
@@ -202,6 +218,8 @@ class Names:
     def find(self, name: str) -> int:
         matches = self.matches(name)
         if not matches:
+            from refimpl.inputs.printed import is_number  # with pyarrow
+
             is_unsplit = len(self.names) == 1 and fold(name) in fold(self.names[0])
             is_row = self._noun == "column" and any(map(is_number, self.names))
             error = MissingColumn(

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -11,19 +10,18 @@ import numpy as np
 
 from refimpl import limits
 from refimpl.dispatch import Array
-from refimpl.inputs.printed import NumberParser
-from refimpl.io import arrays, delimited, json_lines, parquet
+from refimpl.io import arrays
 from refimpl.io.files import ARRAY_FORMATS, filled_lines, format_of, opened
 from refimpl.io.selection import DEFAULT_LABEL, UNNAMED, Data, Names, Selection, fold, listing
-from refimpl.io.table import read_table
-
-_TABLES = {"jsonl": json_lines.read, "parquet": parquet.read}
 
 
 def read_file(path: Path, file: IO[bytes], selection: Selection) -> Iterator[Data]:
     """An open file's rows, a batch at a time."""
     kind = format_of(path, file)
-    if selection.label == UNNAMED:
+    if selection.label == UNNAMED and selection.label_columns:  # a model's, unless it is a matrix
+        columns = () if kind in ARRAY_FORMATS else selection.label_columns
+        selection = replace(selection, label=(*columns, DEFAULT_LABEL)[0], label_columns=columns)
+    elif selection.label == UNNAMED:
         is_list = kind is None and not selection.rows
         if is_list and selection.group is None:
             return _read_labels(path, file, selection)
@@ -32,9 +30,25 @@ def read_file(path: Path, file: IO[bytes], selection: Selection) -> Iterator[Dat
         selection = replace(selection, label=selection.usual_label or DEFAULT_LABEL)
     if kind in ARRAY_FORMATS:
         return arrays.read(kind, path, file, selection)
-    parser = NumberParser("," if selection.dialect.decimal_comma else None)
-    read = _TABLES.get(kind or "") or partial(delimited.read, parser=parser)
-    return read_table(read(path, file, selection), selection, parser)
+    return _read_table(kind, path, file, selection)
+
+
+def _read_table(kind: str | None, path: Path, file: IO[bytes], wanted: Selection) -> Iterator[Data]:
+    """pyarrow is slow to import, and arrays do without it."""
+    from refimpl.inputs.printed import NumberParser
+    from refimpl.io import delimited, json_lines
+    from refimpl.io.table import read_table
+
+    parser = NumberParser("," if wanted.dialect.decimal_comma else None)
+    if kind == "parquet":
+        from refimpl.io import parquet
+
+        batches = parquet.read(path, file, wanted)
+    elif kind == "jsonl":
+        batches = json_lines.read(path, file, wanted)
+    else:
+        batches = delimited.read(path, file, wanted, parser)
+    return read_table(batches, wanted, parser)
 
 
 def _read_labels(path: Path, file: IO[bytes], selection: Selection) -> Iterator[Data]:
@@ -119,10 +133,17 @@ def _conformed(data: Data, like: Data, selection: Selection) -> Data:
         if sorted(own) != sorted(wanted):
             odd = listing(sorted({*own} ^ {*wanted}))
             raise ValueError(f"{here} and {there} differ in their feature columns: {odd}")
-        if data.feature_names:
+        if data.columns:
+            data = replace(data, columns=tuple(data.columns[own[name]] for name in wanted))
+        elif data.feature_names:
             data = replace(data, x=data.x[:, [own[name] for name in wanted]])
         data = replace(data, feature_names=like.feature_names, vector_name=like.vector_name)
-    for role in ("x", "labels", "groups"):
+    for name, own_width, width in zip(
+        data.feature_names or (), _widths(data), _widths(like), strict=False
+    ):
+        if own_width != width:
+            raise ValueError(f"{here} and {there} differ in the length of {name!r}'s vectors")
+    for role in ("labels", "groups", *(() if data.feature_names else ("x",))):
         own_form, form = (_form(getattr(d, role), selection.for_fit) for d in (data, like))
         if own_form != form:
             what = "rows" if role == "x" else role
@@ -144,7 +165,8 @@ def _check_orders(orders: Counter[tuple[str, ...]], like: Data, selection: Selec
         odd = next(order for order in orders if order != _columns(like))
         raise ValueError(
             f"{like.origin.path} starts with the features {listing(_columns(like))}, but other "
-            f"records have {listing(odd)}; write them in one order, or name each with --features"
+            f"records have {listing(odd)}; write them in one order, with null for an empty "
+            "cell, or name each with --features"
         )
 
 
@@ -152,9 +174,13 @@ def _columns(data: Data) -> tuple[str, ...]:
     return data.feature_names or (() if data.vector_name is None else (data.vector_name,))
 
 
+def _widths(data: Data) -> Iterator[tuple[int, ...]]:
+    return (getattr(values, "shape", ())[1:] for values in data.columns)
+
+
 def _form(values: Array, for_fit: bool) -> str:
     """In a fit, one shard's float type must not decide the model's."""
-    if values is None:
+    if values is None or isinstance(values, list):
         return "texts"
     if values.ndim == 2:
         return f"{values.dtype if for_fit else 'numbers'} of width {values.shape[1]}"

@@ -1,27 +1,36 @@
-"""From data files to the batches that a classifier takes, and its public examples."""
+"""From data files to the batches that a model takes, and its public examples."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from refimpl import limits
 from refimpl.dispatch import Array, ProcessGroup
 from refimpl.inputs.batches import Batch, joined
-from refimpl.inputs.ids import is_id_name, is_index_name
-from refimpl.io.cells import plain
-from refimpl.io.class_lists import OwnClasses, labels_among
-from refimpl.io.files import shards
+from refimpl.inputs.encoding import Encoding
+from refimpl.inputs.ids import is_id_name, is_index_name, person
+from refimpl.inputs.sparse import is_scipy
+from refimpl.inputs.tables import Schema, Table
+from refimpl.io import image_files
+from refimpl.io.class_lists import OwnClasses, label_matrix, labels_among
+from refimpl.io.files import ARRAY_FORMATS, SUFFIXES, shards, suffix
 from refimpl.io.id_list import checked_ids, require_no_measurements
-from refimpl.io.selection import DEFAULT_LABEL, Data, MissingColumn, Selection, flag_with, fold
+from refimpl.io.selection import (
+    DEFAULT_LABEL,
+    Data,
+    MissingColumn,
+    Selection,
+    flag_with,
+    fold,
+    listing,
+)
 from refimpl.io.shards import paired, read_shards
-from refimpl.linear.head import LinearClassifier, file_columns
+from refimpl.linear.prediction import Head
 
-Embed = Callable[[list[str]], Array]
 _DESCRIPTION = "description"
 _RANK = "{rank}"
 
@@ -29,30 +38,43 @@ _RANK = "{rank}"
 class Source:
     """The rows of a file or of its shards; with several workers, this worker's share of them.
 
-    `paths` holds the data's path, and then that of the labels if they are kept apart. The embedder
-    is loaded only if there is text. With `for_store`, the selection's groups are a store's ids,
-    and without them its new rows are numbered from `first_number`.
+    `paths` holds the data's path, and then that of the labels if they are kept apart. With
+    `for_store`, the selection's groups are a store's ids. Without them an image's id is its path,
+    and other new rows are numbered from `first_number`. `names` are a model's own for the columns.
     """
 
     def __init__(
         self,
         paths: list[Path],
         selection: Selection,
-        load_embedder: Callable[[], Embed],
         workers: ProcessGroup = ProcessGroup(),  # noqa: B008
         for_store: bool = False,
         first_number: int = 0,
+        names: tuple[str | int, ...] = (),
     ) -> None:
-        has_no_ids = selection.for_fit and selection.group is None
-        self._selection = replace(
-            selection, numbered=has_no_ids and for_store, by_row=has_no_ids and not for_store
-        )
+        self._names = names
         self._for_store, self._first_number = for_store, first_number
-        self._embedder = functools.cache(load_embedder)
         self._paths = [Path(str(path).replace(_RANK, str(workers.rank))) for path in paths]
-        self._files, *labels = map(shards, self._paths)
-        self._label_files = labels[0] if labels else []
+        if selection.remembered and SUFFIXES.get(suffix(self._paths[0])) in ARRAY_FORMATS:
+            selection = replace(selection, images=False)  # but their vectors
+        self._images = image_files.find_images(self._paths[0]) if selection.images else None
+        self._files = self._images or shards(self._paths[0])
+        self._label_files = shards(self._paths[1]) if paths[1:] else []
         self.files = [*self._paths, *self._files, *self._label_files]
+        if self._images and (self._label_files or selection.group is not None):
+            raise ValueError(
+                f"{self._paths[0]} has no columns; for ids, groups or labels of your own, name a "
+                "file that lists them beside the images' paths"
+            )
+        if selection.images and not self._images:
+            texts = selection.features or (image_files.path_column(self._files, selection),)
+            selection = replace(selection, texts=texts, features=texts, remembered=False)
+        has_no_ids = selection.for_fit and selection.group is None
+        self.selection = replace(
+            selection,
+            numbered=has_no_ids and for_store and not selection.images,
+            by_row=has_no_ids and not for_store,
+        )
         self._share = ProcessGroup() if _RANK in str(paths[0]) else workers
         if self._share.size > 1:
             # Each takes its share by position, so all must see one list.
@@ -61,81 +83,107 @@ class Source:
         if (first := next(reading, None)) is None:
             raise ValueError(f"{self._paths[0]} has no rows")
         self.first = first
+        if workers.size > 1 and self.selection.by_row:  # none could see that an id repeats
+            selection.require_roles(first.origin.path, first.keys)
         self._begun: Iterator[Data] | None = itertools.chain([first], reading)  # a pipe opens once
         workers.agree(feature_columns=first.feature_names)
 
+    @property
+    def path_column(self) -> str | None:
+        """With images, what their paths are called."""
+        return (*self.selection.texts, image_files.PATH)[0] if self.selection.images else None
+
     def batches(self, classes: Array = None, width: int | None = None) -> Iterator[Batch]:
         """One pass. With a model's `classes` and `width`, the rows must suit that model."""
-        if self.first.texts is not None and all(file.is_file() for file in self._files):
+        texts, width = self.first.texts, len(self._names) or width
+        is_embedded = (
+            texts or self.selection.images or (self.first.columns and self.selection.texts)
+        )
+        if is_embedded and all(file.is_file() for file in self._files):
             # Reading takes a moment and embedding takes minutes, so look for bad rows first.
             filled = sum(any(data.texts or ()) for data in self._labelled(classes))
-            if not filled and self._share.size == 1:
-                raise ValueError(f"{self._paths[0]}: column {self._selection.text!r} holds no text")
+            if texts and not filled and self._share.size == 1:
+                name = self.selection.texts[0]
+                raise ValueError(f"{self._paths[0]}: column {name!r} holds no text")
         for data in self._labelled(classes):
-            x = data.x if data.texts is None else self.embed(data.texts)
-            if width not in (None, x.shape[1]):
+            if getattr(data.x, "ndim", None) == 2 and width not in (None, data.x.shape[1]):
                 raise ValueError(
-                    f"{self._paths[0]} gives rows of width {x.shape[1]}, "
+                    f"{self._paths[0]} gives rows of width {data.x.shape[1]}, "
                     f"but the model takes width {width}"
                 )
-            yield Batch(x, data.labels, data.groups if data.ids is None else data.ids)
-
-    def embed(self, texts: list[str]) -> Array:
-        return self._embedder()(texts)
+            ids = data.groups if data.ids is None else data.ids
+            if ids is None and (self._for_store or data.labels is None):
+                ids = data.paths
+            yield Batch(_rows(data, self.selection, self._names), data.labels, ids)
 
     def whole(self, classes: Array) -> Batch:
         """All the rows at once, for a store."""
         kept, size = [], 0
         for batch in self.batches(classes):
             kept.append(batch)
-            size += batch.x.nbytes
+            size += getattr(batch.x.data if is_scipy(batch.x) else batch.x, "nbytes", 0)
             limits.require_memory(
                 3 * size,  # the joined batches, the model's own copy, and the solver's
                 f"a store of the rows read so far from {self._paths[0]}",
                 "a store holds its rows in memory, so give it fewer",
             )
-        return joined(kept)
+        rest = joined([batch._replace(x=np.empty(0)) for batch in kept])
+        return rest._replace(x=_stacked([batch.x for batch in kept]))
 
-    def record_columns(self, model: LinearClassifier, embedder: str) -> None:
-        """Have the model remember how its file was read, for `request_for`."""
-        selection, first = self._selection, self.first
+    def columns(self) -> dict[str, Any]:
+        """How the file was read. A model remembers it, for `request_for`."""
+        selection, first = self.selection, self.first
         vector = first.vector_name
-        if first.feature_names is not None:
-            model.feature_names_in_ = np.array(first.feature_names, dtype=object)
-        elif selection.features and len(selection.features) == 1:
-            vector = selection.features[0]
+        if first.feature_names is None and len(selection.features or ()) == 1:
+            vector = selection.features and selection.features[0]
+        role = "target" if selection.answer == "number" else "label"
         columns = {
-            "label": selection.label or DEFAULT_LABEL,
+            role: selection.label or ("label" if self._images else DEFAULT_LABEL),
+            "label_columns": list(selection.label_columns),
             "id" if self._for_store else "group": selection.group,
-            "text": selection.text,
-            "features": vector,
-            "embedder": selection.text and embedder,
+            "images": self.path_column,
+            "text": first.texts is not None and selection.texts[0],
+            "features": first.texts is None and not selection.images and vector,
             # These would stop `add`, as they would have stopped the fit.
             "ignored": self._for_store and list(filter(is_index_name, selection.ignore)),
         }
-        file_columns(model).update({role: name for role, name in columns.items() if name})
+        return {role: name for role, name in columns.items() if name}
 
     def _labelled(self, classes: Array) -> Iterator[Data]:
         """The batches, with each label as a class."""
-        own_classes, done = OwnClasses(), 0
+        selection, own_classes, done = self.selection, OwnClasses(), 0
+        people: dict[str, list[Array]] = {}
         for data in self._own_share():
-            if self._selection.numbered:
+            for name in selection.unclaimed(
+                filter(is_id_name, data.keys if selection.by_row else ())
+            ):
+                hashes = (hash(str(person(key))) for key in data.keys[name])
+                people.setdefault(name, []).append(np.fromiter(hashes, np.int64))
+            if selection.numbered:
                 self._check_index(data, done)
             done += len(data)
-            if data.labels is not None:
+            if data.labels is not None and selection.answer == "classes":
+                data = replace(data, labels=label_matrix(classes, data))
+            elif data.labels is not None and selection.answer == "class":
                 labels = own_classes(data) if classes is None else labels_among(classes, data)
                 data = replace(data, labels=labels)
-            if self._selection.is_first_fit and data.groups is not None:
+            if selection.is_first_fit and data.groups is not None:
                 require_no_measurements(data, self._for_store)
-            if self._selection.verbatim_ids:
-                yield replace(data, ids=_verbatim_ids(data, self._selection))
-            else:
-                yield data if data.groups is None else replace(data, groups=checked_ids(data))
+            if data.groups is not None and not selection.verbatim_ids:
+                data = replace(data, groups=checked_ids(data))
+            yield data
+        for name, parts in people.items():
+            if len(np.unique(np.concatenate(parts))) < done:
+                raise ValueError(
+                    f"{self._paths[0]}: {name!r} is named like an id, and some rows share a value; "
+                    f"pass {flag_with('--group', name)} if it says whose each row is, or else "
+                    f"{flag_with('--ignore', name)}, or name it with --features if it is a feature"
+                )
 
     def _check_index(self, data: Data, done: int) -> None:
         """Whoever forgets by a column that is not the row numbers would forget the wrong row."""
         first = self._first_number
-        for name in self._selection.unclaimed(data.keys):
+        for name in self.selection.unclaimed(data.keys):
             # Every new frame's index counts from 0, and says nothing.
             starts = {first + done} if is_id_name(name) else {first + done, done}
             if all([*data.keys[name]] != [*map(str, range(n, n + len(data)))] for n in starts):
@@ -150,7 +198,7 @@ class Source:
         """Workers share out the shards if there are enough, and else the rows."""
         rank, size = self._share.rank, self._share.size
         begun, self._begun = self._begun, None
-        if 1 < size <= len(self._files) and not self._label_files:
+        if 1 < size <= len(self._files) and not (self._label_files or self._images):
             yield from self._read(self._files[rank::size], self.first)
             return
         done = 0
@@ -160,13 +208,22 @@ class Source:
             done += len(data)
 
     def _read(self, files: list[Path], like: Data | None) -> Iterator[Data]:
-        selection = self._selection
+        if self._images:
+            return image_files.read_found(self._paths[0], self._images, self.selection)
+        batches = self._read_files(files, like)
+        return map(image_files.listed, batches) if self.selection.images else batches
+
+    def _read_files(self, files: list[Path], like: Data | None) -> Iterator[Data]:
+        selection = self.selection
         if not self._label_files:
             return read_shards(files, selection, like)
-        roles = tuple(name for name in (selection.label, selection.group) if name)
+        roles = tuple(
+            name for name in (selection.label, selection.group, *selection.label_columns) if name
+        )
         rows = replace(
             selection,
             label=None,
+            label_columns=(),
             group=None,
             labels_apart=True,
             grouped_elsewhere=selection.group is not None,
@@ -174,49 +231,112 @@ class Source:
         )
         dialect = replace(selection.dialect, header_line=None)
         labels = replace(
-            selection, text=None, features=None, rows=False, labels_apart=True, dialect=dialect
+            selection, texts=(), features=None, rows=False, labels_apart=True, dialect=dialect
         )
         return paired(read_shards(files, rows), read_shards(self._label_files, labels), self._paths)
 
 
-def _verbatim_ids(data: Data, selection: Selection) -> pa.Array:
-    """The column as one array of its own type. An id may be empty, and is never respelled."""
-    ids = pa.array(data.groups) if data.ids is None else plain(data.ids)
-    if pa.types.is_nested(ids.type):
-        raise ValueError(f"{data.origin[0]}: column {selection.group!r} holds lists, not ids")
-    kind = ids.type if data.ids is None else data.ids.type
-    return kind.wrap_array(ids) if isinstance(kind, pa.BaseExtensionType) else ids  # a UUID's
+def _rows(data: Data, selection: Selection, names: tuple[str | int, ...] = ()) -> Any:
+    """As a model takes them: texts, paths, a matrix or a table."""
+    if not (selection.as_table and data.feature_names):
+        return data.texts or data.x
+    names = names if len(names) == len(data.feature_names) else data.feature_names
+    if data.columns:
+        return dict(zip(names, data.columns, strict=True))
+    return Table(Schema(names, (0,) * len(names)), data.x)
 
 
-def request_for(model: LinearClassifier, selection: Selection) -> Selection:
+def _stacked(parts: list[Array]) -> Array:
+    if isinstance(parts[0], list):
+        return list(itertools.chain(*parts))
+    if not any(map(is_scipy, parts)):
+        return np.concatenate(parts)
+    import scipy.sparse
+
+    return scipy.sparse.vstack([*map(scipy.sparse.csr_array, parts)], format="csr")
+
+
+def request_for(head: Head, selection: Selection) -> Selection:
     """Read a file as the model's training file was read, unless `selection` says otherwise."""
-    columns = file_columns(model)
-    roles = tuple(columns[role] for role in ("label", "group", "id") if role in columns)
-    roles += tuple(columns.get("ignored", ()))
-    usual_label = None if selection.label else columns.get("label")
-    classes = tuple(map(str, model.classes_.tolist()))
+    columns = head.columns
+    roles = tuple(columns[role] for role in ("label", "target", "group", "id") if role in columns)
+    roles += (*columns.get("ignored", ()), *columns.get("label_columns", ()))
+    classes = () if head.classes is None else tuple(map(str, head.classes.tolist()))
     selection = replace(
         selection,
         for_fit=False,
         is_first_fit=False,
-        usual_label=usual_label,
+        usual_label=None if selection.label else columns.get("label") or columns.get("target"),
         ignore_if_present=roles,
-        classes=classes,
+        classes=() if head.multilabel else classes,
+        answer="classes" if head.multilabel else "class" if classes else "number",
     )
-    if selection.text or selection.features:
+    if head.multilabel and selection.label is not None:
+        usual = columns.get("label_columns", () if "label" in columns else classes)
+        if named := selection.label_columns or (() if selection.label else tuple(usual)):
+            if sorted(map(fold, named)) != sorted(map(fold, classes)):
+                raise ValueError(f"the model's labels are the columns {listing(classes)}")
+            selection = replace(
+                selection, label=selection.label and classes[0], label_columns=classes
+            )
+    elif selection.label_columns:
+        raise ValueError("the model gives one answer a row, so name one column with --label")
+    if head.encoding is not None:
+        return _table_request(head.encoding, head.feature_names, selection)
+    if selection.texts or selection.images:
         return selection
-    vector = [columns["features"]] if "features" in columns else []
-    names = tuple(getattr(model, "feature_names_in_", vector))
-    return replace(selection, text=columns.get("text"), features=names or None, remembered=True)
+    if (
+        isinstance(record := head.embedder and head.embedder.record_, dict)
+        and record["input"] == "images"
+    ):
+        return replace(selection, images=True, remembered=True)
+    if selection.features:
+        return selection
+    names = head.feature_names or ([columns["features"]] if "features" in columns else [])
+    texts = (columns["text"],) if "text" in columns else ()
+    return replace(selection, texts=texts, features=tuple(names) or None, remembered=True)
+
+
+def _table_request(encoding: Encoding, known: list[str] | None, selection: Selection) -> Selection:
+    """The model's columns, in its order. The flags may give all of a kind other names."""
+    schema = encoding.schema
+    if not isinstance(schema.names[0], str):
+        features = selection.features or tuple(known or ()) or None
+        return replace(selection, as_table=True, features=features, remembered=True)
+    others = tuple(name for name in schema.names if name not in schema.texts)
+    named = [name for name in selection.features or () if name not in selection.texts]
+    renamed: dict[Any, str] = {}
+    for own, given in (schema.texts, selection.texts), (others, named):
+        if not {*map(fold, given)} <= {fold(str(name)) for name in own}:
+            if len(given) != len(own):
+                raise ValueError(
+                    f"the model reads the columns {listing([*map(str, schema.names)])}"
+                )
+            renamed |= zip(own, given, strict=True)
+    names = {name: renamed.get(name, str(name)) for name in schema.names}
+    return replace(
+        selection,
+        as_table=True,
+        remembered=not any(schema.widths),
+        features=tuple(names.values()),
+        texts=tuple(names[name] for name in schema.texts),
+        widths=schema.widths,
+        categorical=tuple(names[c.name] for c in encoding.columns if not c.knots),
+    )
 
 
 def read_examples(
-    path: Path, selection: Selection, like: Data | None, classes: Array | None, embed: Embed
+    path: Path, selection: Selection, like: Data | None, classes: Array | None
 ) -> tuple[Array, Array]:
     """The rows and labels of a file with the columns that `selection` found in the data, `like`.
 
     It needs no groups. Its text may be called "description", and a row with none is left out.
     """
+    if selection.images:
+        images = replace(selection, group=None, texts=(), features=None, for_fit=False)
+        return Source(
+            [path], replace(images, remembered=True, usual_label=selection.label or "label")
+        ).whole(classes)[:2]
     columns = (
         None if like is None else like.feature_names or (like.vector_name and (like.vector_name,))
     )
@@ -235,11 +355,13 @@ def read_examples(
     try:
         batches = list(read_shards(shards(path), selection))
     except MissingColumn as error:
-        if error.name != selection.text:
+        if (error.name,) != selection.texts:
             raise
         if _DESCRIPTION not in map(fold, error.present):
             raise ValueError(f"{error}. Call its text {error.name!r} or {_DESCRIPTION!r}") from None
-        batches = list(read_shards(shards(path), replace(selection, text=_DESCRIPTION)))
+        batches = list(
+            read_shards(shards(path), replace(selection, texts=(_DESCRIPTION,), features=None))
+        )
 
     rows, labels = [], []
     for data in batches:
@@ -248,8 +370,8 @@ def read_examples(
             rows.append(data.x)
             labels.append(y)
         elif kept := [row for row, text in enumerate(data.texts) if text.strip()]:
-            rows.append(embed([data.texts[row] for row in kept]))
+            rows.append([data.texts[row] for row in kept])
             labels.append(y[kept])
     if not rows:
         raise ValueError(f"{path} holds no examples")
-    return np.concatenate(rows), np.concatenate(labels)
+    return _stacked(rows), np.concatenate(labels)

@@ -1,5 +1,6 @@
-"""Giving a table's columns their roles: label, group, text or features, whatever its format."""
+"""Giving a table's columns their roles: label, group, text or feature, whatever its format."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -9,15 +10,34 @@ import pyarrow as pa
 
 from refimpl import limits
 from refimpl.dispatch import Array
-from refimpl.inputs.ids import is_index_name, is_key_name
-from refimpl.inputs.printed import NumberParser, is_number, vector_length
+from refimpl.inputs.ids import is_id_name, is_index_name, is_key_name
+from refimpl.inputs.printed import NUMBER, NumberParser, is_number, is_prose, vector_length
+from refimpl.inputs.sparse import is_scipy
 from refimpl.inputs.spelling import is_missing, label_key, meaning
-from refimpl.io.cells import Cells, require_brackets, scalars, vectors
+from refimpl.io.cells import (
+    Cells,
+    holds_vector,
+    indicators,
+    is_text,
+    label_lists,
+    raw_cells,
+    require_brackets,
+    scalars,
+    targets,
+    vectors,
+)
 from refimpl.io.files import partition
 from refimpl.io.selection import Data, Names, Selection, flag_with, fold, listing
 
 _FEWEST_COUNTED = 8
 _ID_RATIO = 1000
+_NAMED_VECTOR = rf"{NUMBER}(?:[,;|\s]+{NUMBER})+|\[.*\]|\{{.*|SparseVector.*"
+_ABOUT_A_ROW = re.compile(
+    r"((first|last|full|sur|nick|file|author|screen) ?)?name|author|(tele)?phone( number)?"
+    r"|(ip )?address|url|link|(file ?)?path|file|split"
+    r"|text|sentence|body|content|document|message|title|description|utterance|query|review"
+)
+"""Beside a text or a vector, such a column tells whose it is, or what it was made from."""
 
 
 @dataclass
@@ -27,57 +47,58 @@ class _Roles:
     label: int | None
     group: int | None
     keys: list[int]
-    text: int | None = None
-    vector: int | None = None
     features: list[int] = field(default_factory=list)
+    texts: list[int] = field(default_factory=list)
+    """Among the features."""
+    vectors: dict[int, int | None] = field(default_factory=dict)
+    """Among them too, each with its width once that is known."""
     found: list[int] = field(default_factory=list)
-    """The vector or the features, if the selection does not name them."""
+    """The features that the selection does not name."""
+
+    @property
+    def plain(self) -> list[int]:
+        return [i for i in self.features if i not in self.texts and i not in self.vectors]
 
 
 def read_table(
     batches: Iterator[Cells], selection: Selection, parser: NumberParser
 ) -> Iterator[Data]:
     """One file's rows. Its first batch gives each column its role."""
-    roles, empty, width, seen, has_no_ids = None, None, None, 0, False
+    roles, empty, seen, is_checked = None, None, 0, False
     for cells in _with_partition(batches):
         if not cells.origin.numbers:
             yield Data((empty := cells).origin, feature_names=tuple(cells.names))
             continue
         if roles is None:
             roles, seen = _roles(cells, selection), len(cells.names)
-            if selection.by_row:
-                selection.require_roles(cells.origin.path, cells.names)
-            found = {cells.names[i] for i in roles.found}
-            features = tuple(cells.names[i] for i in roles.features)
-            if min(roles.features, default=-1) >= cells.folders:
-                parser.columns = [i - cells.folders for i in roles.features]
+            found, plain = {cells.names[i] for i in roles.found}, roles.plain
+            if cells.layouts and selection.as_table:
+                _require_most_keys(cells, len(found))
+            ordered = {cells.names[i] for i in roles.features if found}
+            if plain == roles.features and min(plain, default=-1) >= cells.folders:
+                parser.columns = [i - cells.folders for i in plain]
             is_vouched_for = not cells.has_header or selection.dialect.header_line
             is_doubtful = not is_vouched_for and any(map(_is_value, found))
         elif new := cells.names[seen:]:  # in JSON Lines
             if selection.by_row or selection.numbered:
                 selection.require_roles(cells.origin.path, new)
-            if found and features:
-                raise cells.fault(0, seen, "first appears here or soon after; remove it")
-        data = _other_columns(cells, roles, selection)
+            is_open = plain or (selection.as_table and selection.features is None)
+            if found and is_open and _without_role(new, selection):
+                raise cells.fault(0, seen, "first appears here or soon after; use --ignore")
+        data = _other_columns(cells, roles, selection, parser)
         if is_doubtful:  # Any batch may bring the label that the header holds.
             _check_header(cells, roles.found, roles.label, data.labels, selection)
         for layout, rows in cells.layouts.items() if cells.layouts and found else ():
-            data.orders[tuple(name for name in layout if name in found)] += rows
-        if roles.vector is not None:
-            x = vectors(cells, roles.vector, parser, width)
-            width = x.shape[1]
-            if found:
-                require_brackets(cells, roles.vector, width)
-            # Only a column's type may keep rows sparse, since a fit rounds those in another way.
-            keep = selection.keep_sparse and pa.types.is_struct(cells.stored(roles.vector).type)
-            yield from replace(data, x=x, vector_name=cells.names[roles.vector]).dense(keep)
-        elif features:
-            x = scalars(cells, roles.features, parser) if cells.x is None else cells.x
-            if found and not has_no_ids and (has_no_ids := len(x) >= _FEWEST_COUNTED):
-                _check_for_ids(x, cells, roles.found, selection.for_fit)
-            yield replace(data, x=x, feature_names=features)
-        else:
-            yield data
+            data.orders[tuple(name for name in layout if name in ordered)] += rows
+        data = _with_features(data, cells, roles, selection, parser)
+        if found and plain and not is_checked and (is_checked := len(data) >= _FEWEST_COUNTED):
+            if not selection.as_table:
+                _check_for_ids(data.x, cells, roles.found, selection.for_fit)
+            elif selection.for_fit and cells.x is None:
+                _check_for_prose(cells, roles)
+        # Only a column's type may keep rows sparse, since a fit rounds those in another way.
+        is_typed = any(pa.types.is_struct(cells.stored(i).type) for i in roles.vectors)
+        yield from data.dense(selection.keep_sparse and is_typed)
     if roles is None and empty and empty.has_header and not selection.dialect.header_line:
         # Its only line may be a row, as in Spark's shards, which have no header by default.
         header = Names(empty.origin.path, empty.names)
@@ -85,6 +106,16 @@ def read_table(
             header.find(name)
         if not any(map(header.matches, selection.names)):
             _check_header(empty, list(range(len(empty.names))), None, None, selection)
+
+
+def _require_most_keys(cells: Cells, count: int) -> None:
+    """A column for each record's own keys would take quadratic time."""
+    filled = sum(len(layout) * rows for layout, rows in (cells.layouts or {}).items())
+    if count * len(cells.origin.numbers) > 16 * filled:
+        raise ValueError(
+            f"{cells.origin.path}: most records lack most of the keys; name the features with "
+            "--features"
+        )
 
 
 def _with_partition(batches: Iterator[Cells]) -> Iterator[Cells]:
@@ -97,7 +128,7 @@ def _with_partition(batches: Iterator[Cells]) -> Iterator[Cells]:
         yield cells.after(folders) if folders else cells
 
 
-def _other_columns(cells: Cells, roles: _Roles, selection: Selection) -> Data:
+def _other_columns(cells: Cells, roles: _Roles, selection: Selection, parser: NumberParser) -> Data:
     """All but the features."""
     group, verbatim = roles.group, selection.verbatim_ids
     keys = {
@@ -107,12 +138,46 @@ def _other_columns(cells: Cells, roles: _Roles, selection: Selection) -> Data:
     }
     return Data(
         cells.origin,
-        labels=None if roles.label is None else cells.names_in(roles.label),
+        labels=None if roles.label is None else _labels(cells, roles.label, selection, parser),
         groups=None if group is None or verbatim else cells.names_in(group, are_ids=True),
-        ids=cells.stored(group) if group is not None and verbatim else None,
-        texts=None if roles.text is None else [text.strip() for text in cells.texts(roles.text)],
+        ids=cells.verbatim(group) if group is not None and verbatim else None,
         keys=keys,
     )
+
+
+def _with_features(
+    data: Data, cells: Cells, roles: _Roles, selection: Selection, parser: NumberParser
+) -> Data:
+    names, plain = tuple(cells.names[i] for i in roles.features), roles.plain
+    if cells.x is not None:
+        return replace(data, x=cells.x, feature_names=names)
+    if plain and not selection.as_table:
+        return replace(data, x=scalars(cells, plain, parser), feature_names=names)
+    columns = {}
+    for i, width in roles.vectors.items():
+        columns[i] = x = vectors(cells, i, parser, width)
+        roles.vectors[i] = x.shape[1]
+        if i in roles.found:
+            require_brackets(cells, i, x.shape[1])
+    if len(names) == 1 and not plain and not selection.widths:
+        if roles.texts:
+            return replace(data, texts=[text.strip() for text in cells.texts(*roles.texts)])
+        return replace(data, x=x, vector_name=names[0])
+    categorical = {*map(fold, selection.categorical)}
+    read = [i for i in plain if not categorical or fold(cells.names[i]) not in categorical]
+    columns = {i: x.toarray() if is_scipy(x) else x for i, x in columns.items()}
+    columns |= zip(read, raw_cells(cells, read, parser), strict=True)
+    ordered = (columns[i] if i in columns else cells.column(i) for i in roles.features)
+    return replace(data, columns=tuple(ordered), feature_names=names or None)
+
+
+def _labels(cells: Cells, i: int, selection: Selection, parser: NumberParser) -> Array:
+    if selection.label_columns:
+        columns = map(Names(cells.origin.path, cells.names).find, selection.label_columns)
+        return np.stack([indicators(cells, column) for column in columns], axis=1)
+    if selection.answer == "classes":
+        return label_lists(cells, i)
+    return targets(cells, i, parser) if selection.answer == "number" else cells.names_in(i)
 
 
 def _roles(cells: Cells, selection: Selection) -> _Roles:
@@ -125,36 +190,62 @@ def _roles(cells: Cells, selection: Selection) -> _Roles:
         for i, name in enumerate(cells.names)
         if (selection.labels_apart and is_key_name(name))
         or (selection.numbered and (is_index_name(name) or name in cells.index))
+        or (selection.by_row and is_id_name(name) and selection.unclaimed([name]))
     ]
     roles = _Roles(label, group, keys)
     if not selection.rows:
         return roles
 
-    named = (selection.text,) if selection.text is not None else selection.features
-    if named is None or (selection.remembered and not all(map(header.matches, named))):
+    named = (*(selection.features or ()), *selection.texts)
+    is_there = not selection.remembered or all(map(header.matches, named))
+    takes_all = selection.as_table and selection.features is None
+    if not named or not is_there or takes_all:
+        roles.texts = list(map(header.find, selection.texts if takes_all else ()))
         # An id to ignore may be in the file of labels alone.
         needed = (n for n in selection.ignore if not (selection.labels_apart and is_index_name(n)))
-        taken = {label, group, *map(header.find, needed), *range(cells.folders)}
-        taken.update(*map(header.matches, (*selection.ignore, *selection.ignore_if_present)))
+        taken = {label, group, *roles.texts, *map(header.find, needed), *range(cells.folders)}
+        others = *selection.label_columns, *selection.ignore, *selection.ignore_if_present
+        taken.update(*map(header.matches, others))
         free = [i for i, name in enumerate(cells.names) if not (i in taken or name in cells.index)]
-        if (vector := _only_vector(cells, free)) is not None:
-            return replace(roles, vector=vector, found=[vector])
-        if named is None:
-            found = [header.find(cells.names[i]) for i in _feature_columns(cells, free, selection)]
-            return replace(roles, features=found, found=found)
-
-    columns = [header.find(name) for name in named]
-    if label in columns:
-        role = "a feature" if selection.text is None else "the text"
+        if takes_all:
+            roles.vectors = dict.fromkeys(i for i in free if _starts_with_vector(cells, i))
+        elif (vector := _only_vector(cells, free)) is not None:
+            return replace(roles, features=[vector], vectors={vector: None}, found=[vector])
+        if takes_all or not named:
+            roles.found = [
+                header.find(cells.names[i]) for i in _found(cells, free, roles, selection)
+            ]
+            roles.features = sorted({*roles.found, *roles.texts})
+            roles.vectors = {i: None for i in roles.vectors if i in roles.found}
+    if not roles.features:
+        roles.features = list(dict.fromkeys(map(header.find, named)))
+        roles.texts = list(map(header.find, selection.texts))
+        others = [i for i in roles.features if i not in roles.texts]
+        if selection.widths:
+            widths = zip(roles.features, selection.widths, strict=True)
+            roles.vectors = {i: width for i, width in widths if width and i in others}
+        elif len(roles.features) == 1 == len(others):
+            first = cells.first(others[0])
+            is_short = isinstance(first, str) and re.fullmatch(_NAMED_VECTOR, first.strip())
+            is_vector = is_short or _starts_with_vector(cells, others[0])
+            if (is_vector or not selection.as_table) and not is_number(first):
+                roles.vectors = {others[0]: None}
+        elif selection.as_table:
+            roles.vectors = dict.fromkeys(i for i in others if _starts_with_vector(cells, i))
+    if label in roles.features:
+        role = "the text" if label in roles.texts else "a feature"
         raise ValueError(f"column {selection.label!r} cannot be both the label and {role}")
-    if selection.text is not None:
-        return replace(roles, text=columns[0])
-    if len(columns) == 1 and not is_number(cells.first(columns[0])):
-        return replace(roles, vector=columns[0])
-    return replace(roles, features=columns)
+    return roles
+
+
+def _starts_with_vector(cells: Cells, i: int) -> bool:
+    """A typed file's lists of numbers are vectors even if the first is missing."""
+    kind = str(cells.stored(i).type) if cells.typed else ""
+    return bool(re.match(r"\w*list<(?!.*(string|struct))", kind)) or holds_vector(cells.first(i))
 
 
 def _only_vector(cells: Cells, free: list[int]) -> int | None:
+    """For a model that takes no columns beside it."""
     path, firsts = cells.origin.path, {i: cells.first(i) for i in free}
     lengths = {i: length for i, first in firsts.items() if (length := vector_length(first))}
     if not lengths:
@@ -173,22 +264,40 @@ def _only_vector(cells: Cells, free: list[int]) -> int | None:
     return vector
 
 
-def _feature_columns(cells: Cells, free: list[int], selection: Selection) -> list[int]:
-    """Ids are judged by the header alone: the values are private."""
+def _found(cells: Cells, free: list[int], roles: _Roles, selection: Selection) -> list[int]:
+    """The features among the `free` columns. The header alone decides: the values are private."""
     path, names = cells.origin.path, cells.names
+    is_beside = bool(roles.texts or roles.vectors)
     named = next((i for i in range(cells.folders, len(names)) if names[i]), len(names))
     if unnamed := [i for i in free if i > named and not names[i] and any(cells.spelled(i))]:
         raise ValueError(f"{path}: column number {unnamed[0] + 1} has values but no name")
-    features = [i for i in free if not is_index_name(names[i])]
-    left_out = [names[i] for i in sorted({*free} - {*features}) if names[i]]
-    if selection.for_fit and not selection.numbered:
-        selection.require_roles(path, left_out, is_key_name)
-    if left_out := [name for name in left_out if not is_key_name(name)]:
-        _warn(f"left out of the features as row numbers: {listing(left_out)}")
-    if not features:
+    left_out = {i for i in free if is_index_name(names[i]) and i not in roles.vectors}
+    if is_beside:
+        left_out |= {
+            i for i in free if i not in roles.vectors and _is_about_a_row(names[i], selection)
+        }
+    said = [names[i] for i in sorted(left_out) if names[i]]
+    if selection.for_fit and not (selection.numbered or selection.as_table):
+        selection.require_roles(path, said, is_key_name)
+    if said := [name for name in said if selection.for_fit or not is_key_name(name)]:
+        _warn(f"left out of the features for their names: {listing(said)}; --features takes any")
+    if not (found := [i for i in free if i not in left_out]) and not is_beside:
         raise ValueError(f"{path} has no feature columns")
-    limits.check_width(str(path), len(features))
-    return features
+    limits.check_width(str(path), len(found))
+    return found
+
+
+def _without_role(names: list[str], selection: Selection) -> list[str]:
+    return [name for name in selection.unclaimed(names) if not is_index_name(name)]
+
+
+def _is_about_a_row(name: str, selection: Selection) -> bool:
+    """`label_text` beside `label` is the answer in another spelling."""
+    stems = {
+        re.sub(r" (text|name|id|code|str|index)$", "", fold(n))
+        for n in (name, selection.label or "")
+    }
+    return len(stems) == 1 or bool(_ABOUT_A_ROW.fullmatch(fold(name)))
 
 
 def _is_value(name: str) -> bool:
@@ -207,7 +316,9 @@ def _check_header(
     has_fraction = any(vector_length(n) or (is_number(n) and not n.isdigit()) for n in names)
     could_be_row = are_values or has_fraction
     if label is not None:
-        classes = {label_key(fold(str(name))) for name in {*selection.classes, *labels.tolist()}}
+        classes = {
+            label_key(fold(str(name))) for name in {*selection.classes, *labels.ravel().tolist()}
+        }
         if label_key(fold(cells.names[label])) in classes:
             could_be_row |= any(map(is_number, names))
         elif not is_number(cells.names[label]):
@@ -221,10 +332,7 @@ def _check_header(
 
 
 def _check_for_ids(x: Array, cells: Cells, features: list[int], for_fit: bool) -> None:
-    """The values may raise a message for their holder, but never change what is read.
-
-    Whether a real feature is too large beside the others is for the fit to say.
-    """
+    """The values may raise a message for their holder, but never change what is read."""
     whole = (x == np.round(x)).all(axis=0) & (x.shape[1] > 1)
     size = np.abs(x).max(axis=0)
     counts = whole & (np.diff(x, axis=0) == 1).all(axis=0)
@@ -238,6 +346,20 @@ def _check_for_ids(x: Array, cells: Cells, features: list[int], for_fit: bool) -
                 f"name the features with --features, or if it is an id, leave it out with {ignore}"
             )
         raise cells.fault(0, features[j], what)
+
+
+def _check_for_prose(cells: Cells, roles: _Roles) -> None:
+    """As categories, sentences that never repeat teach a model nothing."""
+    prose = []
+    for i in (i for i in roles.plain if is_text(cells.stored(i))):
+        texts = cells.stored(i)[:200].drop_null().to_pylist()
+        sentences = {text for text in texts if text.count(" ") > 2 and is_prose(text, False)}
+        prose += [i] * (2 * len(sentences) > len(texts))
+    for i in prose:
+        what = f"holds text; embed it with {flag_with('--text', cells.names[i])}"
+        if prose == roles.features:
+            raise cells.fault(0, i, what)
+        _warn(f"column {cells.names[i]!r} is read as categories, but {what}, or use --ignore")
 
 
 def _warn(message: str) -> None:

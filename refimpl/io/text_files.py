@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from refimpl import checks, container
 from refimpl.dispatch import Array, to_host
@@ -45,7 +44,7 @@ def read_corpus(
     path: Path, column: str | None, label: str | None = None, dialect: Dialect = _NO_FLAGS
 ) -> tuple[list[str], Array | None]:
     """The texts that are not empty, and their labels if a column of them is named."""
-    selection = Selection(label, text=column or TEXT_COLUMN, dialect=dialect)
+    selection = Selection(label, texts=(column or TEXT_COLUMN,), dialect=dialect)
     rows = [row for row in _rows(path, selection, column is None and label is None) if row[0]]
     if not rows:
         raise ValueError(f"{path} holds no text")
@@ -57,7 +56,7 @@ def read_texts(
     path: Path, column: str | None, dialect: Dialect, default: str = TEXT_COLUMN
 ) -> list[str]:
     """One a line or a row, the empty ones too: to skip one would show that it was empty."""
-    selection = Selection(text=column or default, every_row=True, dialect=dialect)
+    selection = Selection(texts=(column or default,), every_row=True, dialect=dialect)
     return [text for text, _ in _rows(path, selection, column is None)]
 
 
@@ -132,7 +131,7 @@ def sent_bytes(kind: str, codebook: TextCodebook, texts: list[str], vectors: boo
     if kind == "json":
         content = {"epsilon": float(codebook.epsilon or 0), "codewords": numbers.tolist()}
         return f"{json.dumps(content | {f'{name}s': sent})}\n".encode()
-    table = pa.table({NUMBER_COLUMN: numbers, name: sent})
+    table = {NUMBER_COLUMN: numbers, name: sent}
     with predictions.written(predictions.Layout(kind), [table]) as file:
         return file.read()
 

@@ -101,7 +101,7 @@ def read_state(contents: Contents, report: RemovalReport) -> RemovalState | None
     rows = Retained.of(x, labels, row_ids(json.loads(ids), x))
     flags = {name: name in contents.sections for name in _FLAGS}
     # Version 1 has no such flag, but its command line named the column of ids if there was one.
-    if (columns := contents.sections["config"]["columns"]) and "id" not in columns:
+    if (columns := contents.sections["config"]["columns"]) and not {"id", "images"} & {*columns}:
         flags["numbered"] = True
     return RemovalState(rows, secret, certificates, float(contents.sections["dtype_eps"]), **flags)
 

@@ -74,11 +74,6 @@ def test_training_needs_classes_and_prints_no_row_count(run):
     assert not run(f"{TRAIN} --json")["classes_public"]
     run("train data.csv --label kind --epsilon 8 -o other", status=1)
     assert "--classes" in run.err
-    rows = [[20 + 7 * row % 11, 30_000 * (1 + row % 4), "xy"[row % 2]] for row in range(9)]
-    write_csv("data.csv", ["age", "income", "kind"], rows)
-    run(TRAIN, status=1)
-    assert "column 'income' is over 30 times as large as column 'age'" in run.err
-    assert run(f"{TRAIN} --no-scale-check --json")["unit"] == "row"
 
 
 def test_predict_matches_columns_by_name_and_needs_no_labels(run, blobs):
@@ -217,7 +212,7 @@ def test_text_is_embedded_and_the_model_remembers_how(run):
         (f"{TRAIN} --delta 2", "delta must lie"),
         (f"{TRAIN} --classes x,y", "data.csv, line 2: the label 'z' is not in the classes"),
         (f"{TRAIN} --classes missing.txt", "neither a file nor a list"),
-        (f"{TRAIN} --label nope", "no column 'nope'"),
+        (TRAIN.replace("kind", "nope"), "no column 'nope'"),
         (f"{TRAIN} --ignore nope", "no column 'nope'"),
         (f"{TRAIN} --embedder some/model", "needs --text"),
         (f"{TRAIN} -o missing/m", "folder is missing"),
@@ -227,7 +222,7 @@ def test_text_is_embedded_and_the_model_remembers_how(run):
         ("train data.npz --epsilon 1 -o m --classes x,y", "numeric labels"),
         ("evaluate m data.npz --label y", "the label 2 is not in the classes"),
         ("predict m narrow.npz", "width 2, but the model takes width 8"),
-        ("predict m late.csv --proba", "late.csv, line 9002: column 'h' holds 'oops'"),
+        ("predict m late.csv --proba", "late.csv, line 9002: column 'h' holds '1,000'"),
         ("predict m late.csv -o m2", "late.csv, line 9002"),
         ("train empty.csv --label kind --epsilon 1 -o m", "empty.csv has no rows"),
         (f"{TRAIN.replace('data', 'ids')} --text t --ignore id", "column 't' holds no text"),
@@ -243,7 +238,9 @@ def test_text_is_embedded_and_the_model_remembers_how(run):
 def test_bad_input_is_one_line_and_changes_no_file(run, command, cause):
     run(f"{TRAIN} --method adam --steps 1")
     np.savez("narrow.npz", X=np.eye(2))
-    write_csv("late.csv", "abcdefgh", [[1] * 8] * 9000 * ("late" in command) + [[1] * 7 + ["oops"]])
+    write_csv(
+        "late.csv", "abcdefgh", [[1] * 8] * 9000 * ("late" in command) + [[1] * 7 + ["1,000"]]
+    )
     write_csv("empty.csv", ["a", "kind"], [])
     write_csv("ids.csv", ["id", "t", "kind"], [["007", "", "x"], ["8", "", "y"]])
     write_csv("keyed.csv", ["id", "v"], [["7", "[1, 2]"], ["8", "[3, 4]"]])

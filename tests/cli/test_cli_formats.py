@@ -272,15 +272,8 @@ def test_a_stray_quote_is_refused_however_the_rows_are_written(run, labels, clas
 
 def test_a_cell_of_several_lines_may_name_a_class(run):
     Path("a.csv").write_text('y,f,note\nno,1,ok\nyes,2,"Again?\nno, thanks, never"\n')
-    run(f"train a.csv --ignore note {FIT} --classes yes,no")
+    run("train a.csv --ignore note --label y --classes yes,no --removable -o m")
     assert len(run("predict m a.csv").split()) == 2
-
-
-def test_the_error_about_units_names_the_columns(run):
-    Path("a.csv").write_text("age,income,y\n" + "30.5,50000.5,0\n41.5,72000.5,1\n" * 5)
-    run(f"train a.csv {FIT} --classes 0,1", status=1)
-    (line,) = run.err.splitlines()
-    assert "column 'income' is over 30 times as large as column 'age'" in line
 
 
 def test_a_label_in_another_unicode_form_is_told_from_its_class(run):

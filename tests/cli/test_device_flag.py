@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from refimpl import Embedder
 from refimpl.cli import main
 from refimpl.dispatch.devices import embedder_device, launched_workers
 
@@ -32,13 +33,17 @@ def run(tmp_path, monkeypatch, capsys):
 
 
 @pytest.fixture
-def transformer(monkeypatch):
-    """Stands in for the class that would download a model."""
-    library = pytest.importorskip("sentence_transformers")
-    stand_in = mock.Mock()
-    stand_in.return_value.encode = lambda texts, **_: np.eye(len(texts), 4)
-    monkeypatch.setattr(library, "SentenceTransformer", stand_in)
-    return stand_in
+def devices(monkeypatch):
+    """The device of each embedder that runs, in place of a model that would be downloaded."""
+    seen = []
+
+    def embed(embedder, texts):
+        seen.append(embedder.device)
+        return np.eye(len(texts), 4)
+
+    monkeypatch.setattr(Embedder, "record_", "stand-in")
+    monkeypatch.setattr(Embedder, "__call__", embed)
+    return seen
 
 
 @pytest.fixture
@@ -79,10 +84,10 @@ def second_worker(monkeypatch):
     ("flags", "device"),
     [("", None), ("--device cpu", "cpu"), ("--backend torch --device cpu:0", "cpu:0")],
 )
-def test_every_command_embeds_on_the_device(run, transformer, flags, device):
+def test_every_command_embeds_on_the_device(run, devices, flags, device):
     for command in (TRAIN, "predict m text.csv", "evaluate m text.csv"):
         run(f"{command} {flags}")
-    assert [call.kwargs["device"] for call in transformer.call_args_list] == [device] * 3
+    assert devices == [device] * 3
 
 
 def for_jax(device):

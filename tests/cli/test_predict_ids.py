@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import refimpl
-from refimpl.cli import main, predict
+from refimpl.cli import main
 
 IDS = ["007", "7", "7.0", "1e3", str(2**70 + 1), "NaN", "", " a ", 'x,"y"\nz', "猫", "7", "=1+1"]
 CLASSES = ["", "None", "abstained"]
@@ -35,7 +35,7 @@ def model(rows):
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys, model, rows):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(predict, "_PROBABILITIES_AT_A_TIME", 3 * 5)
+    monkeypatch.setattr("refimpl.io.predictions._PROBABILITIES_AT_A_TIME", 3 * 5)
     model.export("m")
     np.save("x.npy", rows[0])
 

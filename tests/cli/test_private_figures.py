@@ -77,9 +77,8 @@ def test_models_that_cannot_be_served_are_named(run, blobs):
     assert "is a removable model" in run.err
     x, y = blobs()
     refimpl.PrivateClassifier(classes=[*"xyz"], steps=2).fit(x, np.eye(3, dtype=int)[y]).save("m")
-    for command in ("predict m data.npz", "evaluate m data.npz", "evaluate m data.npz --epsilon 1"):
-        assert run(command, status=1) == ""
-        assert "several labels a row" in run.err
+    np.savez("several.npz", X=x, y=np.eye(3, dtype=int)[y])
+    assert run("evaluate m several.npz --json")["accuracy"] > 0.5
     assert run("inspect m --json")["multilabel"]
 
 

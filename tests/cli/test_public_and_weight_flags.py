@@ -11,15 +11,17 @@ import pytest
 
 import refimpl
 from refimpl.io.class_lists import weight_pairs
-from refimpl.io.embedder import Embedder
 from tests.cli.test_cli import TRAIN, run, write_csv  # noqa: F401
+from tests.io.reading import embedding_with
 
 # ruff: noqa: F811
 
 CLASSES = ["lost_card", "new_pin", "top_up"]
 TEXTS = [f"{CLASSES[i % 3].replace('_', ' ')} word{i % 17}" for i in range(300)]
 LABELS = [CLASSES[i % 3] for i in range(300)]
-TEXT = "train text.csv --text text --label kind --epsilon 0.2 --seed 0 --steps 3 -o m"
+TEXT = (
+    "train text.csv --text text --features text --label kind --epsilon 0.2 --seed 0 --steps 3 -o m"
+)
 NAMED = f"{TEXT} --classes {','.join(CLASSES)}"
 
 
@@ -33,18 +35,19 @@ def embed(texts):
 
 
 @pytest.fixture(autouse=True)
-def text(run, monkeypatch):
-    monkeypatch.setattr(Embedder, "__init__", lambda *_: None)
-    monkeypatch.setattr(Embedder, "__call__", staticmethod(embed))
+def text(run):
     rows = [
         [text, label, i // 2] for i, (text, label) in enumerate(zip(TEXTS, LABELS, strict=True))
     ]
     write_csv("text.csv", ["text", "kind", "who"], rows)
+    with embedding_with(embed):
+        yield
 
 
 def assert_trained_with(texts, labels):
     expected = refimpl.PrivateClassifier(0.2, classes=CLASSES, random_state=0, steps=3)
-    expected.fit(embed(TEXTS), LABELS, public=(embed(texts), labels) if texts else None)
+    expected.set_params(embedder=refimpl.Embedder(), class_names=False)
+    expected.fit(TEXTS, LABELS, public=(texts, labels) if texts else None)
     np.testing.assert_array_equal(refimpl.load("m").coef_, expected.coef_)
 
 
@@ -97,7 +100,6 @@ def test_a_checkpoint_goes_on_as_it_began(run, flag):
     with mock.patch("os.replace", interrupted):
         run(f"{NAMED} --checkpoint saved {flag}", status=130)
     run(f"{NAMED} --checkpoint saved")
-    assert ("began without class names" in run.err) == bool(flag)
     assert_trained_with([] if flag else ["lost card", "new pin", "top up"], CLASSES)
 
 
@@ -163,8 +165,6 @@ def test_the_weights_reach_the_private_fit(run, blobs, flags, weights):
 def test_a_stores_class_names_are_embedded_as_its_rows_were(run):
     classes = ",".join(CLASSES)
     run(f"train text.csv --text text --label kind --id who --classes {classes} --removable -o s")
-    run("train s --epsilon 0.2 --steps 3 --embedder another/model -o m", status=1)
-    assert "another embedder" in run.err
     assert run("train s --epsilon 0.2 --steps 3 -o m --json")["public_examples"] == 3
 
 

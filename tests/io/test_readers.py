@@ -14,11 +14,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import safetensors.numpy
+import scipy.sparse
 
 import refimpl
 from refimpl import limits
 from tests.io.reading import (
     LABELLED,
+    STORE,
     Refused,
     command,
     jsonl,
@@ -74,7 +76,7 @@ def with_vectors(spell):
     ],
 )
 def test_ordinary_variants_read_as_the_clean_file(tmp_path, content):
-    data = read(tmp_path, content, names=True)
+    data = read(tmp_path, content)
     assert_clean(data)
     assert data.feature_names == ("a", "b")
 
@@ -85,7 +87,7 @@ def test_a_title_is_skipped_when_no_column_is_named(tmp_path):
 
 
 def test_a_title_as_wide_as_the_header_is_skipped_unless_it_could_be_a_row(tmp_path):
-    assert_clean(read(tmp_path, "made,by,us\n" + CLEAN))
+    assert_clean(read(tmp_path, "made,by,us\n" + CLEAN, f"{LABELLED} --classes 007,NA,café"))
     with pytest.raises(Refused, match="line 1 looks like a row, but stands above the header"):
         read(tmp_path, "7,8,NA\n" + CLEAN)
 
@@ -116,7 +118,7 @@ def test_a_vector_without_brackets_is_found_if_long_and_can_be_named(tmp_path, s
 
 
 FORMATS = {
-    "lists.parquet": parquet(row=[7, 8, 9], note=list("xyz"), v=X.tolist(), label=LABELS),
+    "lists.parquet": parquet(v=X.tolist(), label=LABELS),
     "fixed.parquet": parquet(
         v=pa.FixedShapeTensorArray.from_numpy_ndarray(X), label=pa.array(LABELS).dictionary_encode()
     ),
@@ -193,16 +195,16 @@ def test_the_index_of_a_data_frame_is_no_feature(tmp_path):
     assert_clean(read(tmp_path, frame.to_parquet(), name="data.parquet"))
 
 
-def test_an_id_of_any_name_never_becomes_a_feature_silently(tmp_path):
+def test_an_id_of_any_name_never_becomes_a_stores_feature_silently(tmp_path):
     def table(ids):
         return "n,a,label\n" + "".join(f"{i},0.5,x\n" for i in ids)
 
     with pytest.raises(Refused, match="column 'n' counts the rows"):
-        read(tmp_path, table(range(10)))
+        read(tmp_path, table(range(10)), STORE)
     with pytest.raises(Refused, match="'n' holds large whole numbers"):
-        read(tmp_path, table([51234, 77001] * 5))
-    assert read(tmp_path, table([18, 77] * 5)).x.shape == (10, 2)  # an age, say
-    assert read(tmp_path, table(range(10)), "--label label --features n --features a").x.shape == (
+        read(tmp_path, table([51234, 77001] * 5), STORE)
+    assert read(tmp_path, table([18, 77] * 5), STORE).x.shape == (10, 2)  # an age, say
+    assert read(tmp_path, table(range(10)), f"{STORE} --features n --features a").x.shape == (
         10,
         2,
     )
@@ -253,7 +255,7 @@ def test_features_are_found_by_name_or_left_out(tmp_path):
 )
 def test_a_bad_table_names_the_file_the_place_and_the_cause(tmp_path, content, cause):
     with pytest.raises(Refused, match=f"data.csv.*{cause}"):
-        read(tmp_path, content)
+        read(tmp_path, content, STORE)
 
 
 def test_the_only_matrix_of_an_npz_file_is_its_rows(tmp_path):
@@ -300,7 +302,7 @@ BAD_FILES = [
     ("parquet", parquet(v=[[1.0], [1e300]], label=[0, 1]), "row 1: column 'v' holds '1e.300'"),
     ("parquet", parquet(v=[[1.0], [2.0]], label=[0, None]), "row 1: column 'label' is empty"),
     ("parquet", parquet(v=[[1.0]], label=[["x"]]), "column 'label' holds a list"),
-    ("parquet", parquet(v=[[[1.0]]], label=["x"]), "column 'v' holds list"),
+    ("parquet", parquet(v=[[[1.0], [2.0]]], label=["x"]), "column 'v' holds list"),
     ("parquet", parquet(v=list(WIDE), label=["x"]), "over the limit of 262,144"),
     ("jsonl", jsonl({"v": [1], "label": "x"}) + '{"v": [1],}', "line 2: not JSON"),
     ("jsonl", jsonl({"v": [1], "label": "x"}, {"v": [1]}), "line 2: column 'label' is empty"),
@@ -387,17 +389,18 @@ def test_shards_that_do_not_belong_together_are_refused(tmp_path, files, cause):
 
 @pytest.mark.parametrize("name", ["Index", "Unnamed: 0", "#"])
 def test_a_column_of_row_numbers_is_left_out(tmp_path, name):
-    assert_clean(read(tmp_path, prefixed(name, 7, 8, 9)), f"as row numbers: {name!r}")
+    assert_clean(read(tmp_path, prefixed(name, 7, 8, 9)), f"for their names: {name!r}")
 
 
-def test_numbers_beside_a_vector_are_left_out_with_a_warning(tmp_path):
+def test_a_store_leaves_out_numbers_beside_a_vector_with_a_warning(tmp_path):
     content = parquet(v=X.tolist(), year=[1, 2, 3], label=LABELS)
-    assert_clean(read(tmp_path, content), "'v' alone, without 'year'")
+    assert_clean(read(tmp_path, content, STORE), "'v' alone, without 'year'")
 
 
-@pytest.mark.parametrize("name", ["id", "userId", "patient", "No.", "it's my $id id", "-x id"])
+@pytest.mark.parametrize("name", ["id", "userId", "patient", "it's my $id id", "-x id"])
 def test_the_advice_for_a_column_named_like_an_id_can_be_pasted_into_a_shell(tmp_path, name):
-    content = prefixed(name, 7, 8, 9)
+    assert_clean(read(tmp_path, prefixed(name, 7, 8, 9)), "left out of the features")
+    content = prefixed(name, 7, 8, "07")
     with pytest.raises(Refused, match="is named like an id") as refusal:
         read(tmp_path, content)
     for flag in re.search("pass (.*) if it says.* or else (.*), or", str(refusal.value)).groups():
@@ -452,7 +455,8 @@ SPARK = [
     ids=["parquet", "json", "csv"],
 )
 def test_sparks_sparse_and_dense_vectors(tmp_path, name, content):
-    assert read(tmp_path, content, name=name).x.tolist() == [[1.5, 0, 2], [4, 5, 6], [0, 0, 0]]
+    x = scipy.sparse.csr_array(read(tmp_path, content, name=name).x).toarray()
+    assert x.tolist() == [[1.5, 0, 2], [4, 5, 6], [0, 0, 0]]
 
 
 @pytest.mark.parametrize("cell", ["(3,[0,3],[1,2])", "(3,[0],[1,2])", "{1:0.5,3:2}/3"])
@@ -536,8 +540,11 @@ def test_rows_that_run_over_lines_are_whole_wherever_a_read_ends(tmp_path):
 
 def test_keys_that_differ_from_record_to_record_cost_linear_time(tmp_path):
     records = ({"v": [1, 2], "label": "x", "meta": {f"k{i}": "paid"}} for i in range(8000))
+    content = jsonl(*records)
     start = time.process_time()
-    assert len(read(tmp_path, jsonl(*records), name="a.jsonl").x) == 8000
+    assert len(read(tmp_path, content, STORE, "a.jsonl").x) == 8000
+    with pytest.raises(Refused, match="most records lack most of the keys"):
+        read(tmp_path, content, name="a.jsonl")
     assert time.process_time() - start < 4  # 64 million cells would take far longer
 
 
@@ -558,9 +565,7 @@ def test_one_record_of_many_keys_costs_linear_time(tmp_path, flags):
     first = {"v": [1, 2], "label": "x"} if flags else {"label": "x"}
     content = jsonl(first | dict.fromkeys(keys, 1), *[first] * 8000)
     start = time.process_time()
-    with (
-        contextlib.nullcontext() if flags else pytest.raises(Refused, match=r"line 2: .* is empty")
-    ):
+    with contextlib.nullcontext() if flags else pytest.raises(Refused, match="lack most of the"):
         read(tmp_path, content, f"{LABELLED} {flags}", "a.jsonl")
     assert time.process_time() - start < 4
 

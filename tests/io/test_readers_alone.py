@@ -12,6 +12,7 @@ import scipy.sparse
 from refimpl import PrivateClassifier
 from tests.io.reading import (
     LABELLED,
+    STORE,
     Refused,
     jsonl,
     npz,
@@ -66,7 +67,7 @@ def test_one_row_cannot_make_vectors_of_the_others_cells(tmp_path, content, feat
 
 def test_no_row_is_taken_for_the_header_under_another_separator(tmp_path):
     rows = ["a;b,x,", "c;d,x,", "e;f,x,1", "g;text;label;h,x,", "i;j;k;l,x,", "m;n;o;p,x,"]
-    data = read(tmp_path, "text,label,note\n" + "\n".join(rows), TEXT)
+    data = read(tmp_path, "text,label,note\n" + "\n".join(rows), f"{TEXT} --ignore note")
     assert data.texts == [row.split(",")[0] for row in rows]
 
 
@@ -89,7 +90,7 @@ def test_a_first_row_is_never_saved_as_names(tmp_path, content, asked):
 
 @pytest.mark.parametrize(("header", "label"), [("0,1,2", "2"), ("2024,2019,label", "label")])
 def test_numbered_columns_are_a_header(tmp_path, header, label):
-    data = read(tmp_path, f"{header}\n5,6,2\n", f"--label {label}", names=True)
+    data = read(tmp_path, f"{header}\n5,6,2\n", f"--label {label}")
     assert data.feature_names == tuple(header.split(",")[:2])
 
 
@@ -130,7 +131,7 @@ def test_one_record_does_not_order_the_features(tmp_path):
     ],
 )
 def test_the_first_shard_names_the_features_even_with_no_rows(tmp_path, suffix, shards):
-    data = read_all(tmp_path, suffix, *shards, names=True)
+    data = read_all(tmp_path, suffix, *shards)
     assert (data.feature_names, data.x.tolist()) == (("B", "a"), [[2, 1]])
 
 
@@ -203,7 +204,7 @@ def test_an_odd_cell_changes_no_bit_of_the_other_numbers(tmp_path, odd, ending):
 @pytest.mark.parametrize("cell", ["NaN", "", "NA", "0,5", "0x10", "1e39"])
 def test_a_bad_number_in_a_later_batch_is_placed(tmp_path, cell):
     with pytest.raises(Refused, match=f"line 602: column 'b' holds '{cell}'"):
-        read_all(tmp_path, "csv", wide([cell], ";"))
+        read_all(tmp_path, "csv", wide([cell], ";"), flags=STORE)
 
 
 @pytest.mark.parametrize(("first", "last"), [("0,5", "1.234"), ("1", "1.000;x\n0,5")])
@@ -256,7 +257,7 @@ def test_raw_text_gets_advice_and_stays_out_of_the_message(tmp_path, text, featu
         "data.npz": npz(**{"body" if features else "X": [text]}, label=["x"]),
     }.items():
         with pytest.raises(Refused, match=r"embed it first, with --text") as refusal:
-            read(tmp_path, content, LABELLED + " --features body" * bool(features), name)
+            read(tmp_path, content, STORE + " --features body" * bool(features), name)
         assert not re.search("secret", str(refusal.value).replace(str(tmp_path), ""), re.I)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from refimpl import PrivateClassifier
-from refimpl.cli import main, predict
+from refimpl.cli import main
 from refimpl.dispatch import load_backend
 
 WEIGHT_SHAPES = [(3, 8), (3,)]
@@ -92,7 +92,7 @@ def test_the_command_does_not_move_the_weights_for_each_batch(
     model, rows, backend, transfers, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(predict, "_PROBABILITIES_AT_A_TIME", 3 * 20)
+    monkeypatch.setattr("refimpl.io.predictions._PROBABILITIES_AT_A_TIME", 3 * 20)
     model.save("m")
     np.save("x.npy", rows[0])
     assert main(["predict", "m", "x.npy", "--backend", backend.name]) == 0

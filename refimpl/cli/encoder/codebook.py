@@ -6,7 +6,7 @@ from pathlib import Path
 
 from refimpl import TextCodebook, container, load, read_sent, write_sent
 from refimpl.cli import output, sources
-from refimpl.io.embedder import DEFAULT_EMBEDDER
+from refimpl.embedding import DEFAULT_EMBEDDER
 from refimpl.io.text_files import (
     NUMBER_COLUMN,
     TEXT_COLUMN,

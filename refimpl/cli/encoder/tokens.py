@@ -8,8 +8,8 @@ from typing import Any
 
 from refimpl import container, plots
 from refimpl.cli import output, sources
+from refimpl.embedding import loading
 from refimpl.encoder.weights import TASKS
-from refimpl.io.embedder import loading
 from refimpl.io.text_files import TEXT_COLUMN, files_read, read_corpus
 
 
