@@ -175,9 +175,9 @@ def _cuts(found: Distribution, number: int) -> dict[int, Array]:
     cuts = {}
     for i in np.flatnonzero(masses).tolist():
         low, high = int(found.edges[i]) & ~1, int(found.edges[i + 1])
-        parts = 2 ** int(math.log2(np.clip(masses[i] / found.noise, *PARTS)))
-        if masses[i] > 0.8 * masses.sum():  # it may be far from zero, as timestamps are
-            parts = min(parts * 4 ** (number - 1), 4 * PARTS[1])
+        is_far = number > 1 and masses[i] > 0.8 * masses.sum()  # from zero, as timestamps are
+        parts = np.clip(masses[i] / found.noise * 0.6, *PARTS) * (4 if is_far else 1)
+        parts = 2 ** int(math.log2(parts))
         if number == 1 or masses[i] > max(SURE * found.noise, masses.sum() / PARTS[1]):
             firsts = np.arange(parts) * max((high - low) // parts, 1) + low
             cuts[i] = np.clip([firsts, firsts + 1], found.edges[i], high).ravel()
@@ -187,24 +187,40 @@ def _cuts(found: Distribution, number: int) -> dict[int, Array]:
 def _refined(found: Distribution, cut: Sequence[int], edges: Array, counts: Array) -> Distribution:
     places, masses = np.searchsorted(edges, found.edges), np.zeros(len(edges) - 1)
     masses[places[:-1]] = found.masses
-    live = np.flatnonzero(np.repeat(found.masses, np.diff(places)))
-    scaled = counts[live] / found.noise
-    scaled -= min(SPARSE, found.masses.sum() / found.noise / len(live) / 2)
-    inside = live[_empty_run(scaled) : len(live) - _empty_run(scaled[::-1])]
+    expected = np.repeat(found.masses / np.diff(places), np.diff(places)) / found.noise
+    for i in cut:
+        own = np.arange(places[i], places[i + 1])
+        # Most columns have whole numbers alone, or none. The other kind of bin adds only noise.
+        kinds = [own[np.diff(edges)[own] == 1], own[np.diff(edges)[own] > 1]]
+        lesser = min(kinds, key=lambda kind: counts[kind].sum())
+        scaled = counts[lesser] / found.noise
+        is_noise = scaled.sum() < 2 * math.sqrt(len(lesser)) and scaled.max(initial=0) < SURE
+        if is_noise and len(lesser) < len(own):
+            expected[own] *= len(own) / (len(own) - len(lesser))
+            expected[lesser] = 0
+    live = np.flatnonzero(expected)
+    seen, least = counts[live] / found.noise, np.minimum(expected[live] / 3, SPARSE)
+    inside = live[_empty_run(seen, least) : len(live) - _empty_run(seen[::-1], least[::-1])]
     inside = inside if len(inside) else live
     masses[: inside[0]] = masses[inside[-1] + 1 :] = 0
     for i in cut:
         masses[places[i]] = 0
         if len(own := inside[(places[i] <= inside) & (inside < places[i + 1])]):
             total = (found.masses[i] * len(own) + counts[own].sum()) / (len(own) + 1)
-            masses[own] = _projected(counts[own], max(total, found.masses[i] / 2))
+            # As far as noise explains how the parts differ, they are taken to be equal.
+            trust = 1 - found.noise**2 / max(np.var(counts[own]), 1.1 * found.noise**2)
+            masses[own] = _projected(trust**0.5 * counts[own], max(total, found.masses[i] / 2))
     return found._replace(edges=edges, masses=masses)
 
 
-def _empty_run(counts: Array) -> int:
-    """How many of the first bins are likely to be empty. The counts are in noise scales, less `SPARSE`."""
+def _empty_run(counts: Array, least: Array) -> int:
+    """How many of the first bins are likelier to be empty than to hold twice `least` each. Both are
+    in noise scales.
+    """
     stop = np.argmax(np.append(counts, np.inf) > SURE)
-    return int(np.argmin(np.cumsum(np.append(0, counts[:stop]))))
+    totals, wanted = (np.cumsum(np.append(0, part[:stop])) for part in (counts, least))
+    may_be_noise = totals <= LIKELY * np.sqrt(np.arange(stop + 1))
+    return int(np.argmin(np.where(may_be_noise, totals - wanted, np.inf)))
 
 
 def _projected(counts: Array, total: float) -> Array:

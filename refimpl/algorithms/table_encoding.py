@@ -4,14 +4,14 @@ It is refimpl's own, so this file is its definition. It is μ-GDP for adding or 
 within the accountant's μ. The table's `Schema`, the declarations and the classes are public. Every
 choice depends on those and on earlier releases alone. With c histograms in a release:
 
-| release            | a row adds 1, in each histogram, to    | sensitivity | made                    |
-|--------------------|----------------------------------------|-------------|-------------------------|
-| kinds of row       | like a vector, or not, or not numbers  | 1           | once or twice, if asked |
-| count              | the one bin                            | 1           | otherwise               |
-| columns: sizes     | see `quantiles.py`                     | √c          | for undeclared columns  |
-| columns: quantiles | see `quantiles.py`                     | √c          | for those with numbers  |
-| categories         | its category's hash, modulo 2¹⁴        | √c          | for those with any      |
-| relevance          | its class, and its part of the column  | √c          | unless people are few   |
+| release           | a row adds 1, in each histogram, to   | sensitivity | made                     |
+|-------------------|---------------------------------------|-------------|--------------------------|
+| column kinds      | like a vector, unlike, or not numbers | 1           | if it may be vectors     |
+| count             | the one bin                           | 1           | otherwise                |
+| column sizes      | see `quantiles.py`                    | √c          | for undeclared columns   |
+| column quantiles  | see `quantiles.py`                    | √c          | for those with numbers   |
+| column categories | its category's hash, modulo 2¹⁴       | √c          | for those with any       |
+| column relevance  | its class, and its part of the column | √c          | unless the signal is low |
 
 A person adds their rows' mean, in integers: see `cell_counts`. The shares follow from the signal
 s = nμ/√columns, and add up to less than 1/2. No category's name is released, and a hash stands out
@@ -33,24 +33,23 @@ from refimpl.algorithms.quantiles import (
 )
 from refimpl.algorithms.rows import Rows
 from refimpl.dispatch import Array
-from refimpl.inputs.encoding import HASHES, Column, Encoding, even_shares
+from refimpl.inputs.encoding import HASHES, LARGEST, Column, Encoding, even_shares
 from refimpl.inputs.tables import Name, Schema, as_table
 from refimpl.mechanisms.releases import Accountant
 
 # fmt: off
 COUNT_SHARE  = 0.002
-VOTE_SHARE   = 0.03   # of a second vote, if the first was close
-ROUND_SHARE  = 10, 0.005  # of a histogram of each column: the first over the signal, and the second
-MOST_SHARES  = 0.12, 0.42  # of one such round, and of them all
-RAMPS        = 3.5, 16  # a column has √signal over the first, and at most the second
-SHARED       = 8, 1024, 4  # features, for a column's other categories
-WEIGHED      = 100    # the signal from which relevance pays for itself
-FLOOR        = 0.3    # of the mean relevance, for all: a column may matter only beside others
-TEXT         = 1.0    # a vector's relevance, as that of a column which gives the class away
-GROUPS       = 4, 64  # for relevance: a column's parts by number, and by category at most
-TAILS        = 2.5, 0.005, 0.2  # beyond the end knots: in noise scales, at least and at most
-FEW          = 16     # columns
-TINY         = 30     # times smaller than a row's largest entry
+VOTE_SHARE   = 0.03          # of a second vote, if the first was close
+ROUND_SHARE  = 10, 0.005     # of a histogram of every column: the first over s, plus the second
+MOST_SHARES  = 0.12, 0.42    # of one such round, and of them all
+RAMPS        = 3.5, 16       # a column has √s over the first, and at most the second
+TAILS        = 0.005, 0.2    # the least and the most people beyond an end knot
+SHARED       = 8, 512        # features for a column's other categories, at least and at most
+WEIGHED      = 100           # the signal from which relevance pays for itself
+FLOOR        = 0.3           # of the mean relevance, for all: a column may matter beside others
+PARTS        = 4, 64         # of a column, for its relevance: by number, and at most by category
+FEW          = 16            # columns, in which a row's length is much of what it says
+TINY         = 30            # times smaller than a row's largest entry
 # fmt: on
 
 
@@ -63,7 +62,7 @@ def release_encoding(
 ) -> Encoding | None:
     """`rows` hold `Table`s or matrices, and `declared` comes from `declarations`.
 
-    With `may_be_vectors`, it is None if the rows look like vectors, whose direction is what counts.
+    With `may_be_vectors`, it is None if the rows look like vectors.
     """
     if may_be_vectors:
         people, is_table = release_votes(rows, accountant)
@@ -75,38 +74,33 @@ def release_encoding(
     signal = people * accountant.mu / math.sqrt(len(plain) or 1)
     share = min(ROUND_SHARE[0] / signal + ROUND_SHARE[1], MOST_SHARES[0])
     noise = accountant.scale(math.sqrt(len(plain) or 1), share)
-    ramps = int(np.clip(math.sqrt(signal / math.sqrt(max(rows.classes - 1, 1))) / RAMPS[0], 1, RAMPS[1]))
-    columns = {name: column.over_bounds(ramps) for name, column in declared.items()}
+    ramps = math.sqrt(signal / math.sqrt(max(rows.classes - 1, 1))) / RAMPS[0]
+    ramps = int(np.clip(ramps, 1, RAMPS[1]))
+
+    is_mixed, is_numeric = 0 < len(plain) < len(schema.names), rows.classes == 1
     unknown = [j for j, name in enumerate(plain) if name not in declared]
-    is_mixed = 0 < len(plain) < len(schema.names)
     weighs = is_mixed or (len(unknown) > 0 and len(plain) > 1 and signal > WEIGHED)
+    # A numeric target is the column −1, since relevance needs classes.
+    places, rounds = unknown + [-1] * (weighs and is_numeric), MOST_SHARES[1] / share - weighs
+    found = release_numbers(rows, accountant, places, people, noise * (1 + is_mixed / 2), rounds)
 
-    # A numeric target is one more column, since relevance needs classes.
-    places = unknown + [-1] * (weighs and rows.classes == 1)
-    found: dict[int, Distribution] = {}
-    if places:
+    columns = {name: column.over_bounds(ramps) for name, column in declared.items()}
+    columns |= {plain[j]: with_knots(plain[j], found[j], ramps, is_numeric) for j in unknown}
+    for j, (hashes, shared) in release_categories(rows, accountant, found).items():
+        columns[plain[j]] = replace(columns[plain[j]], hashes=hashes, shared=shared)
+    if not weighs:
+        ordered = [columns[name] for name in schema.names]
+        return Encoding.weighted(ordered, even_shares(ordered))
 
-        def read(x: Any, y: Array, i: int) -> tuple[Array, Array | int]:
-            return (y, 0) if places[i] < 0 else as_table(x).column(places[i])
-
-        rounds = min(8, MOST_SHARES[1] / share - weighs)
-        total = rounds * cost(accountant, min(len(places), len(plain)), noise)
-        before = accountant.remaining
-        each = release_distributions(
-            rows, accountant, "column", read, len(places), people, total, rounds
-        )
-        found = dict(zip(places, each, strict=True))
-        left = total - (before - accountant.remaining)
-        columns |= {plain[j]: with_knots(plain[j], found[j], ramps) for j in unknown}
-        columns |= release_categories(rows, accountant, plain, columns, found, left)
-
-    ordered = [columns[name] for name in schema.names]
-    shares = dict(zip(schema.names, even_shares(ordered), strict=True))
-    if weighs:
-        own = [columns[name] for name in plain]
-        relevance = release_relevance(rows, accountant, own, found.get(-1), people, noise)
-        shares = dict.fromkeys(schema.names, TEXT) | dict(zip(plain, relevance, strict=True))
-    return Encoding.weighted(ordered, shares.values())
+    own = [columns[name] for name in plain]
+    relevance = release_relevance(rows, accountant, own, found.get(-1), people, noise)
+    for column, value in zip(own, relevance, strict=True):
+        if is_mixed and not value:  # its weight will be too small to learn rare categories
+            columns[column.name] = replace(column, shared=min(column.shared, SHARED[0]))
+    # A vector counts as a column that gives the class away.
+    relevance += FLOOR * relevance.mean() + 0.01 / len(plain)
+    shares = dict.fromkeys(schema.names, 1.0) | dict(zip(plain, relevance, strict=True))
+    return Encoding.weighted([columns[name] for name in shares], shares.values())
 
 
 def release_votes(rows: Rows, accountant: Accountant) -> tuple[float, bool]:
@@ -136,15 +130,38 @@ def kinds_of_row(x: Array) -> Array:
         return np.count_nonzero(sizes < peaks / ratio, axis=1) - zeros
 
     unlike = (2 * under(TINY) >= np.maximum(width - zeros, 1)) | (width == 1)
-    if width <= FEW:  # then the row's length, which a vector loses, is much of what it says
+    if width <= FEW:
         unlike |= x.min(axis=1) > 0
     if width < 2 * TINY:  # among more entries, one is tiny by chance
         unlike |= under(TINY * width) > 0
     return np.where(np.isnan(peaks[:, 0]), 2, unlike)
 
 
-def with_knots(name: Name, found: Distribution, ramps: int) -> Column:
-    """With knots at even quantiles. A spike counts as one ramp's worth, or it would take them all."""
+def release_numbers(
+    rows: Rows,
+    accountant: Accountant,
+    places: list[int],
+    people: float,
+    noise: float,
+    rounds: float,
+) -> dict[int, Distribution]:
+    """Of the plain columns at these places. What it leaves of `rounds` pays for the categories."""
+
+    def read(x: Any, y: Array, i: int) -> tuple[Array, Array | int]:
+        return (y, 0) if places[i] < 0 else as_table(x).column(places[i])
+
+    if not places:
+        return {}
+    # The target's column takes its part of the share, and adds nothing to it.
+    share = rounds * cost(accountant, max(len(places) - (-1 in places), 1), noise)
+    found = release_distributions(
+        rows, accountant, "column", read, len(places), people, share, rounds
+    )
+    return dict(zip(places, found, strict=True))
+
+
+def with_knots(name: Name, found: Distribution, ramps: int, with_tails: bool) -> Column:
+    """At even quantiles. A spike counts as one ramp's worth, or it would take them all."""
     column, masses = Column(name, empty=found.empty > 2 * found.noise), found.masses
     if not masses.any():
         return column
@@ -152,41 +169,35 @@ def with_knots(name: Name, found: Distribution, ramps: int) -> Column:
     is_spike = found.highs - found.lows <= (greatest - least) / 1000
     cap = max(masses.sum() - np.max(masses * is_spike), found.noise) / ramps
     found = found._replace(masses=np.where(is_spike, np.minimum(masses, cap), masses))
-    tail = float(np.clip(TAILS[0] * found.noise / found.masses.sum(), *TAILS[1:]))
+    tail = float(np.clip(2.5 * found.noise / found.masses.sum(), *TAILS))
     knots = np.unique(found.quantiles(np.linspace(tail, 1 - tail, ramps + 1)))
     if len(knots) == 1:  # it may be a flag whose other value is rare
         knots = np.unique([0.0, knots[0] or 1.0])
+    elif with_tails and len(knots) > 2:  # a numeric target goes on rising there
+        knots[[0, -1]] = np.clip(2 * knots[[0, -1]] - knots[[1, -2]], -LARGEST, LARGEST)
     return replace(column, knots=tuple(knots.tolist()))
 
 
 def release_categories(
-    rows: Rows,
-    accountant: Accountant,
-    plain: list[Name],
-    columns: dict[Name, Column],
-    found: dict[int, Distribution],
-    share: float,
-) -> dict[Name, Column]:
-    """The columns that have categories, with features for them. It spends at most `share`."""
-    sizes = {j: HASHES + 1 for j, own in found.items() if own.has_categories}
-    if not sizes:
+    rows: Rows, accountant: Accountant, found: dict[int, Distribution]
+) -> dict[int, tuple[tuple[int, ...], int]]:
+    """For each column with categories, its common hashes, and the features for all the others."""
+    if not (sizes := {j: HASHES + 1 for j, own in found.items() if own.has_categories and j >= 0}):
         return {}
 
     def bins(x: Any, y: Array, j: int) -> Array:
         _, hashes = as_table(x).column(j)
         return np.where(hashes == 0, HASHES, hashes % HASHES).astype(np.int64)
 
-    noise, counts = found[min(sizes)].noise, dict.fromkeys(sizes, np.zeros(HASHES + 1))
-    if cost(accountant, len(sizes), noise) <= share:
-        counts = release_histograms(rows, accountant, "column categories", bins, sizes, noise)
-    changed = {}
+    noise, features = found[min(sizes)].noise, {}
+    counts = release_histograms(rows, accountant, "column categories", bins, sizes, noise)
     for j, own in counts.items():
         common = np.flatnonzero(own[:-1] > (SURE + 0.5) * noise)
-        others = found[j].categories - own[common].sum()
-        is_whole = others < noise * math.sqrt(len(common) + 1)
-        shared = 1 if is_whole else int(np.clip(SHARED[2] * others / noise, *SHARED[:2]))
-        changed[plain[j]] = replace(columns[plain[j]], hashes=tuple(common.tolist()), shared=shared)
-    return changed
+        others = (found[j].categories - own[common].sum()) / noise
+        is_whole = others < math.sqrt(len(common) + 1)
+        shared = 1 if is_whole else int(np.clip(4 * others, *SHARED))
+        features[j] = tuple(common.tolist()), shared
+    return features
 
 
 def release_relevance(
@@ -197,7 +208,7 @@ def release_relevance(
     people: float,
     noise: float,
 ) -> Array:
-    """For each plain column, about the size of the weights that it will need.
+    """For each plain column, from 0 to 1: about the size of the weights that it will need.
 
     The noise in a logit is least if the columns divide a row's squared norm in this proportion.
     """
@@ -205,7 +216,7 @@ def release_relevance(
     classes = 3 if target else min(rows.classes, 256)
     edges = [_inner_edges(column.knots) for column in columns]
     sizes = {
-        j: classes * (len(edges[j]) + 1 + min(column.indicators, GROUPS[1]))
+        j: classes * (len(edges[j]) + 1 + min(column.indicators, PARTS[1]))
         for j, column in enumerate(columns)
     }
 
@@ -214,9 +225,9 @@ def release_relevance(
         parts = np.searchsorted(edges[j], numbers, "right")
         if columns[j].indicators:
             marked = columns[j].indicator(numbers, hashes)
-            parts = np.where(marked < 0, parts, len(edges[j]) + 1 + marked % GROUPS[1])
+            parts = np.where(marked < 0, parts, len(edges[j]) + 1 + marked % PARTS[1])
         if cuts is not None:
-            y = np.searchsorted(cuts, y) + np.searchsorted(cuts, y, "right") >> 1
+            y = np.searchsorted(cuts, y) + (y == cuts[1]) * (cuts[0] == cuts[1])
         return parts * classes + (y.argmax(axis=1) if y.ndim == 2 else y) % classes
 
     counts = release_histograms(rows, accountant, "column relevance", bins, sizes, noise)
@@ -233,13 +244,12 @@ def release_relevance(
         variance = noise**2 + people / table.size
         chance = variance * (table.size + 2 * math.sqrt(2 * table.size))
         spread = parts.sum() ** 2 / max(np.sum(parts**2), 1)  # in effect, the number of parts
-        return float(max(np.sum(apart**2) - chance, 0) / most * max(spread / GROUPS[0], 1))
+        return float(max(np.sum(apart**2) - chance, 0) / most * max(spread / PARTS[0], 1))
 
-    sizes_needed = np.sqrt(np.minimum([dependence(table) for table in tables], 1))
-    return sizes_needed + FLOOR * sizes_needed.mean() + 0.01 / len(columns)
+    return np.sqrt(np.minimum([dependence(table) for table in tables], 1))
 
 
 def _inner_edges(knots: tuple[float, ...]) -> Array:
     if not knots:
         return np.zeros(0)
-    return np.interp(np.arange(1, GROUPS[0]) / GROUPS[0], np.linspace(0, 1, len(knots)), knots)
+    return np.interp(np.arange(1, PARTS[0]) / PARTS[0], np.linspace(0, 1, len(knots)), knots)
