@@ -60,14 +60,14 @@ def opacus(
 
 def diffprivlib(data: Dataset, epsilon: float, seed: int) -> Predictor:
     """Objective perturbation, one class against the rest. Its guarantee is stronger: δ = 0."""
-    model = _diffprivlib_logistic()(epsilon=epsilon, data_norm=1.0001, random_state=seed)
+    model = diffprivlib_logistic()(epsilon=epsilon, data_norm=1.0001, random_state=seed)
     with warnings.catch_warnings(action="ignore"):
         model.fit(data.x, data.y)
     return lambda rows: np.argmax(rows @ model.coef_.T + model.intercept_, axis=1)
 
 
 @functools.cache
-def _diffprivlib_logistic() -> Any:
+def diffprivlib_logistic() -> Any:
     """diffprivlib 0.6.6 uses two names and an argument that scikit-learn has dropped."""
     vars(sklearn.tree._tree).setdefault("DOUBLE", np.float64)
     vars(sklearn.tree._tree).setdefault("DTYPE", np.float32)
