@@ -33,6 +33,8 @@ SECTIONS = {
     "embed": "embedding.speed",
     "embed-accuracy": "embedding.accuracy",
     "embed-images": "embedding.images",
+    "tables": "tables.accuracy",
+    "tables-time": "tables.speed",
     "million": "scale.million_rows",
     "forget": "removal.speed",
     "forget-squared": "removal.squared_speed",
