@@ -110,6 +110,8 @@ def constant(values: Any, like: Array, dtype: Any = None) -> Array:
 
 def beside(x: Array, like: Array) -> Array:
     """`x` in the library, device and dtype of `like`. Within a library it avoids the host."""
+    if type(x) is type(like) is np.ndarray:
+        return x.astype(like.dtype, copy=False)
     backend = backend_of(like)
     if backend_of(x).name != backend.name:
         return constant(to_host(x), like)

@@ -239,6 +239,9 @@ class Head:
                 return features.rows(X).astype(np.float32)
             if features and under_tracer(X):
                 return features.rows(array_namespace(X).astype(X, working_dtype(X)))
+        elif quickly and hasattr(X, "iloc") and X.ndim == 2 and len(X) <= _FEW:
+            if len(containers.column_names(X) or ()) == X.shape[1] and X.columns.is_unique:
+                X = dict(zip(X.columns, X.to_numpy(object).T, strict=True))
         rows = encoding.rows(X, self.embedder)
         if not len(rows):
             raise ValueError("X has no rows")
@@ -294,7 +297,10 @@ class Head:
                 return on_device(given, first)
             return sharded.map_rows(lambda x, start: on_device(x, first + start))
 
-        X = X if self.embedder is None else raw.unmistakable(X)
+        if type(X) is list and len(X) == 1 and type(X[0]) is list and {*map(type, X[0])} == {float}:
+            X = np.array(X)  # as a server passes one row
+        elif self.embedder is not None:
+            X = raw.unmistakable(X)
         if not is_stream(X):
             return on_devices(X, first_row)
         parts = [on_devices(batch.x, first_row + first) for first, batch in raw_batches(X)]
@@ -361,7 +367,8 @@ def _int32(x: Array) -> Any:
 
 def _either(lead: Array) -> Array:
     xp = array_namespace(lead)
-    return softmax(xp.concat([xp.zeros_like(lead.mT), lead.mT]), axis=0).mT
+    with np.errstate(over="ignore"):
+        return (1 / (1 + xp.exp(xp.concat([lead.mT, -lead.mT])))).mT
 
 
 def _other_names(names: list[str], known: list[str]) -> str:

@@ -1,0 +1,213 @@
+"""Estimators with an embedder take texts and images wherever they take vectors."""
+
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
+from sklearn.model_selection import cross_val_predict
+
+import refimpl
+from refimpl import Embedder, PrivateClassifier, PrivateRegressor, RemovableClassifier, container
+from tests.embedding.test_embedder import image_model, text_model
+
+CLASSES = ["a_b", "g_h"]
+_RANDOM = np.random.default_rng(0)
+TEXTS = [" ".join(_RANDOM.choice([*("abc", "fgh")[i % 2]], 5)) for i in range(60)]
+LABELS = CLASSES * 30
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    return text_model(tmp_path_factory.mktemp("bert"))
+
+
+@pytest.fixture(scope="module")
+def other(tmp_path_factory):
+    return text_model(tmp_path_factory.mktemp("other"), seed=1)
+
+
+@pytest.fixture(scope="module")
+def vectors(bert):
+    return Embedder(bert)(TEXTS)
+
+
+@pytest.fixture
+def embedded(monkeypatch):
+    """The number of items in each call of an embedder."""
+    counts, transform = [], Embedder.transform
+
+    def spy(self, X):
+        counts.append(len(X))
+        return transform(self, X)
+
+    monkeypatch.setattr(Embedder, "__call__", spy)
+    return counts
+
+
+def private(embedder, **more):
+    settings = {"classes": CLASSES, "random_state": 0, "steps": 4, "epsilon": 3, **more}
+    return PrivateClassifier(embedder=embedder, **settings)
+
+
+def store(embedder):
+    return RemovableClassifier("squared", classes=CLASSES, l2_reg=1e-2, embedder=embedder)
+
+
+def halves(x=TEXTS):
+    return [(x[:30], LABELS[:30]), (x[30:], LABELS[30:])]
+
+
+@pytest.fixture(scope="module")
+def model(bert):
+    return private(bert).fit(TEXTS, LABELS)
+
+
+@pytest.mark.parametrize(
+    "hold", [tuple, np.array, pd.Series, pa.array, lambda texts: pd.DataFrame({"body": texts})]
+)
+def test_texts_in_any_container_are_their_vectors(bert, model, vectors, hold):
+    assert_array_equal(private(bert).fit(hold(TEXTS), LABELS).coef_, model.coef_)
+    assert_array_equal(model.predict_proba(hold(TEXTS)), model.predict_proba(vectors))
+    assert model.score(hold(TEXTS), LABELS) == model.score(vectors, LABELS) > 0.9
+
+
+def test_the_class_names_are_public_examples(bert, model, vectors):
+    names = Embedder(bert)(["a b", "g h", "c c"])
+    assert model.privacy_report_.public_examples == 2
+    by_hand = private(bert).fit(vectors, LABELS, public=refimpl.WithNames(names[:2], CLASSES))
+    assert_array_equal(model.coef_, by_hand.coef_)
+    public = refimpl.WithNames(names, [*CLASSES, "a_b"], names=2)
+    assert_array_equal(
+        private(bert).fit(TEXTS, LABELS, public=(["c c"], ["a_b"])).coef_,
+        private(bert).fit(vectors, LABELS, public=public).coef_,
+    )
+    for more in ({"class_names": False}, {"method": "adam"}, {"classes": "from_labels"}):
+        assert private(bert, **more).fit(TEXTS, LABELS).privacy_report_.public_examples == 0
+    with pytest.raises(ValueError, match=r"public holds the private rows.*\[?0\b"):
+        private(bert).fit(TEXTS, LABELS, public=(TEXTS[:1], LABELS[:1]))
+
+
+@pytest.mark.parametrize("scratch", [None, "."])
+def test_a_stream_is_embedded_once(bert, model, embedded, scratch):
+    streamed = private(bert).fit(halves, scratch=scratch)
+    assert embedded == [30, 30, len(CLASSES)]
+    assert_array_equal(streamed.coef_, model.coef_)
+    forms = (TEXTS, LABELS), (halves(),)
+    scores = [model.private_score(*given, epsilon=5, random_state=0) for given in forms]
+    assert scores[0].accuracy == scores[1].accuracy
+
+
+def test_cheap_refusals_come_before_embedding(bert, model, embedded):
+    wrong, kept = [*LABELS[:-1], "typo"], store(bert).fit(TEXTS, LABELS, ids=range(60))
+    embedded.clear()
+    for cause, call in {
+        "typo": lambda: private(bert).fit(TEXTS, wrong),
+        "row 59": lambda: private(bert).fit(lambda: [halves()[0], (TEXTS[30:], wrong[30:])]),
+        "59": lambda: model.score(TEXTS, LABELS[1:]),
+        "budget": lambda: private(bert, budget=refimpl.Budget(1, 1e-5)).fit(TEXTS, LABELS),
+        "'typo'": lambda: model.private_score(TEXTS, wrong, epsilon=1),
+        "typ": lambda: store(bert).fit(TEXTS, wrong),
+        "an id for each row": lambda: kept.add(TEXTS, LABELS),
+        r"pass one as \[X\]": lambda: model.predict("a b"),
+        "embedder must be": lambda: private(len).fit(TEXTS, LABELS),
+    }.items():
+        with pytest.raises((ValueError, TypeError, refimpl.BudgetExceededError), match=cause):
+            call()
+    assert embedded == []
+
+
+def test_texts_need_an_embedder_and_vectors_its_width(bert, vectors):
+    for make in (private, store):
+        with pytest.raises(ValueError, match="embedder="):
+            make(None).fit(TEXTS, LABELS)
+        with pytest.raises(ValueError, match=r"width 35, but the embedder .* gives 36"):
+            make(bert).fit(vectors[:, 1:], LABELS)
+
+
+@pytest.mark.parametrize("make", [private, store, lambda name: PrivateRegressor(20, embedder=name)])
+def test_a_saved_model_takes_texts_and_refuses_other_weights(bert, other, make):
+    shutil.copytree(bert, "first")
+    model = make("first")
+    model.fit(TEXTS, np.arange(60) % 2 if isinstance(model, PrivateRegressor) else LABELS)
+    expected = model.predict(TEXTS)
+    model.save("model")
+    for copy in (refimpl.load("model"), pickle.loads(pickle.dumps(model))):
+        assert_array_equal(copy.predict(TEXTS), expected)
+    assert not hasattr(clone(model), "embedder_")
+    Path("first").rename("moved")
+    assert_array_equal(refimpl.load("model", embedder="moved").predict(TEXTS), expected)
+    shutil.copytree(other, "first")
+    for loaded in (refimpl.load("model"), type(model).load("model", embedder=other)):
+        with pytest.raises(ValueError, match="other weights"):
+            loaded.predict(TEXTS)
+
+
+def test_a_store_adds_texts_and_its_signature_covers_its_embedder(bert, other, vectors):
+    refimpl.keygen("key")
+    kept = store(bert).set_params(signing_key="key").fit(TEXTS[:40], LABELS[:40])
+    kept.add(TEXTS[40:], LABELS[40:])
+    kept.forget(3)
+    assert kept.verify()
+    trained = kept.train_private(private(None))
+    assert trained.privacy_report_.public_examples == 2
+    assert_array_equal(trained.predict(TEXTS), trained.predict(vectors))
+    with pytest.raises(ValueError, match="other weights"):
+        kept.train_private(private(other))
+    kept.export("export")
+    refimpl.load("export", embedder=shutil.copytree(bert, "copy")).check_records("key.pub")
+    for record in (Embedder(other).fit().record_, other, None):
+        forged = container.read("export")
+        forged.sections["config"]["embedder"] = record
+        container.write("forged", forged)
+        with pytest.raises(refimpl.VerificationError):
+            refimpl.load("forged").check_records("key.pub")
+
+
+def test_a_releases_model_embeds_as_the_release_did(bert, model):
+    model.save("model")
+    old = container.read("model")
+    del old.sections["config"]["embedder"]
+    old.sections["config"]["columns"] = {"text": "body", "embedder": bert}
+    container.write("old", old)
+    texts = [*TEXTS[:3], "a " * 50 + "h " * 50]
+    cut = pytest.importorskip("sentence_transformers").SentenceTransformer(bert).encode(texts)
+    assert_allclose(refimpl.load("old").predict_proba(texts), model.predict_proba(cut), atol=1e-5)
+
+
+def test_scikit_learn_may_number_the_labels(bert):
+    found = cross_val_predict(private(bert), TEXTS, LABELS, cv=2, method="predict_proba")
+    assert found.shape == (60, 2)
+
+
+def test_onnx_says_that_it_needs_the_embedder(model):
+    onnx = pytest.importorskip("onnx")
+    with pytest.warns(UserWarning, match="holds no embedder"):
+        refimpl.export_onnx(model, "m.onnx")
+    metadata = {entry.key: entry.value for entry in onnx.load("m.onnx").metadata_props}
+    assert json.loads(metadata["embedder_record"]) == model.embedder_.record_
+
+
+def test_images_come_as_arrays_or_paths(tmp_path):
+    dino, Image = image_model(tmp_path), pytest.importorskip("PIL.Image")
+    grey = _RANDOM.integers(100, size=(60, 8, 8), dtype=np.uint8)
+    grey[1::2, :4] += 150
+    model = private(dino).fit(list(grey), LABELS)
+    assert model.privacy_report_.public_examples == 0
+    for given in (grey, halves(grey), halves(list(map(Image.fromarray, grey)))):
+        labels = LABELS if given is grey else None
+        assert_array_equal(private(dino).fit(given, labels).coef_, model.coef_)
+    Image.fromarray(grey[1]).save("1.png")
+    assert_array_equal(model.predict_proba([Path("1.png")]), model.predict_proba([grey[1]]))
+    assert store(dino).fit(list(grey), LABELS).score(grey, LABELS) > 0.9
