@@ -1,6 +1,6 @@
 """What an embedder adds to a private fit: early checks, one embedding, and the classes' names."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from refimpl.dispatch import Array, ProcessGroup
 from refimpl.embedding import Embedder
-from refimpl.inputs import containers, labels, raw
+from refimpl.inputs import containers, labels, raw, tables
 from refimpl.inputs.batches import Batch, CheckedBatches, is_stream
 from refimpl.inputs.spelling import number
 from refimpl.linear.prediction import Head
@@ -22,10 +22,15 @@ def check_first(
     """Embedding takes minutes, so look for bad labels and groups first, where `X` allows it."""
     X = given.x
     is_read_again = containers.is_list(X) or (may_read_twice and not isinstance(X, Iterator))
-    if not (is_read_again if is_stream(X) else raw.is_raw(X)):
+    if not (is_read_again if is_stream(X) else raw.is_raw(X) or tables.is_frame(X)):
         return
-    reader = CheckedBatches(*given, prepare=lambda x, _: raw.stand_in(x, embedder), **rules)
-    for first_row, batch in reader:
+
+    def stand_in(x: Any, first_row: int) -> Any:
+        if not tables.is_frame(x):
+            return raw.stand_in(x, embedder)
+        return np.zeros((len(next(iter(x.values()), ()) if isinstance(x, Mapping) else x), 1))
+
+    for first_row, batch in CheckedBatches(*given, prepare=stand_in, **rules):
         if batch.x.shape[1] > 1:  # they are vectors already
             return
         if classes is not None and batch.y.ndim == 1:

@@ -195,8 +195,9 @@ def run(
         keep_sparse = settings.method in ("auto", "adam") and not is_old
         rules: dict[str, Any] = {"unit": settings.unit, "keep_sparse": keep_sparse, "numeric": settings.numeric}
         with workers.together():
-            if embedder is not None and not has_text:
+            if embedder is not None:
                 embedded.check_first(given, embedder, classes, scratch_folder is None, **rules)
+            if embedder is not None and not has_text:
                 rules["prepare"] = embedded.once(embedder, keeps=scratch_folder is None)
             elif not is_old:
                 embed = embedder and embedded.columns_once(embedder, scratch_folder is None)

@@ -115,6 +115,7 @@ def test_cheap_refusals_come_before_embedding(bert, model, embedded):
     for cause, call in {
         "typo": lambda: private(bert).fit(TEXTS, wrong),
         "row 59": lambda: private(bert).fit(lambda: [halves()[0], (TEXTS[30:], wrong[30:])]),
+        "ypo": lambda: private(bert, text="body").fit({"body": TEXTS, "n": range(60)}, wrong),
         "59": lambda: model.score(TEXTS, LABELS[1:]),
         "budget": lambda: private(bert, budget=refimpl.Budget(1, 1e-5)).fit(TEXTS, LABELS),
         "'typo'": lambda: model.private_score(TEXTS, wrong, epsilon=1),
@@ -184,6 +185,17 @@ def test_a_releases_model_embeds_as_the_release_did(bert, model):
     texts = [*TEXTS[:3], "a " * 50 + "h " * 50]
     cut = pytest.importorskip("sentence_transformers").SentenceTransformer(bert).encode(texts)
     assert_allclose(refimpl.load("old").predict_proba(texts), model.predict_proba(cut), atol=1e-5)
+
+
+def test_a_text_beside_columns_is_embedded_after_loading(bert):
+    table = pd.DataFrame({"n": np.arange(60.0), "body": TEXTS})
+    model = private(bert, text="body", epsilon=20).fit(table, LABELS)
+    model.save("model")
+    loaded = refimpl.load("model")
+    assert loaded.text == ["body"]
+    assert loaded.score(table[["body", "n"]], LABELS) > 0.9
+    assert_allclose(loaded.predict_proba(table[:1]), model.predict_proba(table)[:1], atol=1e-5)
+    assert loaded.private_score(table, LABELS, epsilon=20, random_state=0).accuracy.value > 0.8
 
 
 def test_scikit_learn_may_number_the_labels(bert):
