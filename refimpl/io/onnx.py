@@ -43,7 +43,7 @@ class Metadata:
 
 
 def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
-    """Write a classifier or a regressor as an ONNX model, which any ONNX runtime serves without refimpl.
+    """Write a classifier or a regressor as ONNX, which any ONNX runtime serves without refimpl.
 
     The graph takes the rows `X`, or a table's raw columns, whose categories must be declared. It
     gives `label`, `probabilities` and `logits`, or a regressor's `prediction`. Its metadata holds

@@ -111,7 +111,9 @@ def _table_rows(graph: _Builder, encoding: Encoding) -> str:
     require_declared(encoding, "ONNX")
     if numeric_features(encoding):
         kind = _FLOAT if all(map(_fits_float32, encoding.columns)) else _DOUBLE
-        cells = graph.node("cells", "Cast", graph.input("X", kind, len(encoding.columns)), to=_DOUBLE)
+        cells = graph.node(
+            "cells", "Cast", graph.input("X", kind, len(encoding.columns)), to=_DOUBLE
+        )
     else:
         columns = [_column(graph, column, j) for j, column in enumerate(encoding.columns)]
         cells = graph.node("cells", "Concat", *columns, axis=1)
@@ -119,7 +121,9 @@ def _table_rows(graph: _Builder, encoding: Encoding) -> str:
     low, high, slope, base, mark, missing = map(
         graph.constant, Features._fields[1:7], features[1:7], [np.float64] * 6
     )
-    x = graph.node("x", "Gather", cells, graph.constant("source", features.source, np.int64), axis=1)
+    x = graph.node(
+        "x", "Gather", cells, graph.constant("source", features.source, np.int64), axis=1
+    )
     clipped = graph.node("clipped", "Min", graph.node("raised", "Max", x, low), high)
     risen = graph.node("risen", "Mul", graph.node("above", "Sub", clipped, low), slope)
     ramps = graph.node("ramped", "Add", risen, base)
@@ -149,7 +153,9 @@ def _column(graph: _Builder, column: Column, j: int) -> str:
         x = graph.input(name, _FLOAT, column.width, note=note)
         x = graph.node(f"{j}/wide", "Cast", x, to=_DOUBLE)
         squares = graph.node(f"{j}/squares", "Mul", x, x)
-        total = graph.node(f"{j}/sum", "ReduceSum", squares, graph.constant(f"{j}/1", [1], np.int64))
+        total = graph.node(
+            f"{j}/sum", "ReduceSum", squares, graph.constant(f"{j}/1", [1], np.int64)
+        )
         norms = graph.node(f"{j}/norms", "Sqrt", total)
         one = graph.node(f"{j}/one", "Div", norms, norms)  # NaN if the norm is 0 or not finite
         is_sound = graph.node(f"{j}/is_sound", "Equal", one, one)

@@ -50,9 +50,9 @@ _FEW = 32  # rows, for which taking all the columns at once is quicker than one 
 class Head:
     """A row x has the scores `coef @ x + intercept`: one for each class, or a regressor's one.
 
-    Texts and images become rows by the `embedder`, and a table by the `encoding`. Every method takes
-    them in any container, or in batches. The weights reach each device once, so make a new head
-    after changing them.
+    Texts and images become rows by the `embedder`, and a table by the `encoding`. Every method
+    takes them in any container, or in batches. The weights reach each device once, so make a new
+    head after changing them.
     """
 
     kind: str
@@ -240,8 +240,9 @@ class Head:
             if features and under_tracer(X):
                 return features.rows(array_namespace(X).astype(X, working_dtype(X)))
         elif quickly and hasattr(X, "iloc") and X.ndim == 2 and len(X) <= _FEW:
-            if len(containers.column_names(X) or ()) == X.shape[1] and X.columns.is_unique:
-                X = dict(zip(X.columns, X.to_numpy(object).T, strict=True))
+            names = {*(containers.column_names(X) or ())}  # pandas is slow to give each column
+            cells = dict(zip(X.columns, X.to_numpy(object).T, strict=True))
+            X = cells if len(names) == X.shape[1] else X
         rows = encoding.rows(X, self.embedder)
         if not len(rows):
             raise ValueError("X has no rows")

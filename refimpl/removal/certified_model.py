@@ -14,7 +14,13 @@ from sklearn.utils.validation import check_is_fitted
 from refimpl import container, disk, protected
 from refimpl.dispatch import Array, to_host
 from refimpl.inputs.ids import Id, request_ids
-from refimpl.linear.head import LinearClassifier, fill_head, hashed_names, head_contents, use_embedder
+from refimpl.linear.head import (
+    LinearClassifier,
+    fill_head,
+    hashed_names,
+    head_contents,
+    use_embedder,
+)
 from refimpl.removal import admission, audit, ledger, store, updates
 from refimpl.removal.certificate import Certificate, VerificationError, weights_hash
 from refimpl.removal.ledger import Ledger

@@ -180,7 +180,14 @@ class RemovableClassifier(CertifiedModel):
             state = RemovalState(rows, b"", entries, 0.0, index_ignored, numbered)
             like = sparse.expanded(x[:1]) if isinstance(x, sparse.CompressedRows) else x
             update = updates.new_weights(
-                pending, report, state, classes, key, like, self.backend, hashed_with(embedder, None)
+                pending,
+                report,
+                state,
+                classes,
+                key,
+                like,
+                self.backend,
+                hashed_with(embedder, None),
             )
             carried = self._carried_over(state, layout, overwrite)
             self._adopt(classes, layout, embedder)

@@ -150,9 +150,9 @@ class PrivateClassifier(PrivateScoreMixin, PrivateModel):
     progress
         Show a progress bar on long fits.
     columns
-        What is public about a table's columns, which then costs nothing to learn: a tuple of bounds,
-        a list of categories or a vector's length, as in `{"age": (18, 90), "plan": ["free", "paid"]}`.
-        Even an empty dict makes `X` a table.
+        What is public about a table's columns, which then costs nothing to learn: a tuple of
+        bounds, a list of categories or a vector's length, as in
+        `{"age": (18, 90), "plan": ["free", "paid"]}`. Even an empty dict makes `X` a table.
     text
         The names of a table's columns to embed, with `embedder` or else the default one.
 
@@ -240,8 +240,8 @@ class PrivateClassifier(PrivateScoreMixin, PrivateModel):
         X
             A table: a frame, a list of dicts or a narrow array.
             A matrix, which may be sparse, a memory map or a sharded `jax.Array`, or a column of
-            vectors, texts or images. Or batches `(x, y)` or `(x, y, groups)`, from an iterable or from a function
-            that returns one: every pass must give the same rows in the same order.
+            vectors, texts or images. Or batches `(x, y)` or `(x, y, groups)`, from an iterable or
+            from a function that returns one: every pass must give the same rows in the same order.
         y
             A label for each row, unless the batches bring them. Or a matrix of zeros and ones with
             a column for each of `classes`, in their given order, for several labels a row.

@@ -193,7 +193,11 @@ def run(
         # 2. Read the rows once, and check them. Methods with width × width matrices gain nothing
         # from sparse rows. Before format version 3 a fit made them dense, and knew no tables.
         keep_sparse = settings.method in ("auto", "adam") and not is_old
-        rules: dict[str, Any] = {"unit": settings.unit, "keep_sparse": keep_sparse, "numeric": settings.numeric}
+        rules: dict[str, Any] = {
+            "unit": settings.unit,
+            "keep_sparse": keep_sparse,
+            "numeric": settings.numeric,
+        }
         with workers.together():
             if embedder is not None:
                 embedded.check_first(given, embedder, classes, scratch_folder is None, **rules)
@@ -214,7 +218,9 @@ def run(
         workers.agree(public_examples=facts["public_examples"])
         with workers.together():
             order = _class_order(settings, survey)
-            options = _options(settings, survey, order, None if has_text else public, is_old, workers)
+            options = _options(
+                settings, survey, order, None if has_text else public, is_old, workers
+            )
         if survey.multilabel:
             workers.agree(order_of_labels=survey.classes.tolist())
 
@@ -279,7 +285,9 @@ def run(
     layout = reader.layout or {"n_features_in_": survey.form["width"]}  # a worker may have no rows
     too_small = [] if settings.numeric else survey.classes[head.too_small[order]].tolist()
     fewest = accountant.fewest_people
-    return FitResult(coef, intercept, survey, layout, report, fewest, too_small, link, embedder, encoding)
+    return FitResult(
+        coef, intercept, survey, layout, report, fewest, too_small, link, embedder, encoding
+    )
 
 
 def _target(settings: FitSettings, checkpoint: Checkpoint | None, workers: ProcessGroup) -> Target:
