@@ -42,7 +42,7 @@ _EXTRAS = ("default_prompt_name", "truncate_dim")
 
 def load(files: Files, precision: str | None) -> Model:
     weights = _Weights(files)
-    model = (_Images if files.are_for_images() else _Texts)(files, weights)
+    model: _Transformer = (_Images if files.are_for_images() else _Texts)(files, weights)
     model.round_weights(weights, precision or "int16")
     model.sha256 = fingerprint(weights.used.values(), weights.config, *model.settings)
     # Only with VNNI is int8 faster. Outliers among the activations may leave it too few steps.
@@ -152,6 +152,9 @@ class _Transformer(Model):
             yield from zip(batches, threads.map(self.vectors, work), strict=True)
 
     def vectors(self, pieces: list[Any]) -> Array:
+        raise NotImplementedError
+
+    def probes(self) -> list[Any]:
         raise NotImplementedError
 
     def _states(self, x: Array, sizes: list[int]) -> list[Array]:

@@ -130,8 +130,8 @@ class _Images(_Batched):
         network = getattr(whole, "vision_model", whole)  # as CLIP has
         if any("pooler." in name for name, _ in network.named_parameters()):
             network.pooler = None
-        device = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
-        super().__init__(network.to(device))
+        place = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        super().__init__(network.to(place))
         self.preparation = self._preparation = files.preparation()
         self.width = self._vectors(self._probes(self.preparation.sides[0])[:1]).shape[1]
         self.sha256 = fingerprint(_weights(network), vars(whole.config), self.preparation)

@@ -223,7 +223,7 @@ def checked_record(value: Any) -> Record:
 
 
 def _items(X: Any) -> list[Any]:
-    shape = getattr(X, "shape", ())
+    shape: tuple[int, ...] = getattr(X, "shape", ())
     if len(shape) == 2 and shape[1] == 1:  # as a ColumnTransformer hands a column over
         return list(np.asarray(X)[:, 0])
     # A string would be read as its characters, a table as its names, and an image as its lines.

@@ -160,7 +160,9 @@ def _uses_gpu(device: str | None) -> bool:
 
 def fingerprint(weights: Iterable[Array], config: dict[str, Any], *settings: Any) -> str:
     """A hash of values, not of files or names, so that a copy that was saved again has it too."""
-    digests = sorted(hashlib.sha256(np.ascontiguousarray(w, "<f4")).hexdigest() for w in weights)
+    digests = sorted(
+        hashlib.sha256(np.ascontiguousarray(w, "<f4").data).hexdigest() for w in weights
+    )
     keys = "model_type", "num_attention_heads", "hidden_act", "layer_norm_eps"
     network = [config.get(key) for key in keys]
     return hashlib.sha256(
