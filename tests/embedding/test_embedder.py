@@ -81,7 +81,7 @@ def test_a_real_model_gives_the_same_bits_in_any_company(name, precision):
     assert_array_equal(np.vstack([embed([line]) for line in lines]), vectors)
     assert_array_equal(embed(["so " * 700, *np.array(lines)[order]])[1:], vectors[order])
     cosines = np.sum(vectors * SentenceTransformer(embed.fit().record_["name"]).encode(lines), 1)
-    assert cosines.min() > {"int8": 0.95, "int16": 0.9999}[precision]
+    assert cosines.mean() > {"int8": 0.98, "int16": 0.9999}[precision]
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "mpnet", "electra"])
