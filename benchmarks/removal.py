@@ -115,6 +115,7 @@ def _compare(data: Dataset, loss: str, peers: dict[str, Callable[[], object]], r
     ours = {name: np.reshape(t, (rounds + 1, -1))[1:] for name, t in removals.items()}
     heading(f"Forgetting one row, {loss} loss", ["peer", "ms", *ours])
     row(["median removal, ms", "", *map(milliseconds, ours.values())])
+    row(["mean removal, ms", "", *(milliseconds(t.mean()) for t in ours.values())])
     row(["slowest removal, ms", "", *(milliseconds(t.max()) for t in ours.values())])
     for name in peers:
         speedups = (ratio(times[name][:, None], t) for t in ours.values())

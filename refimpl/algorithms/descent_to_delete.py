@@ -91,7 +91,7 @@ Departures:
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -178,18 +178,26 @@ class Objective:
     """For `minimise`, if the parts are other linear maps, of a flat w: the rows of its head."""
     sums: Sequence[Sums] | None = None
     """`sums_of` each part, if F is to be measured from those, which is quicker for narrow rows."""
+    lasts: bool = False
+    """For `minimise`: whether many erasures are likely to use its hint."""
+    map: Callable[..., Iterable[Any]] = map
+    """Over the parts. Another may run them on threads."""
 
     def measure(self, w: Array) -> Point:
         """∇F at float64 weights, and the bound on their distance from the optimum."""
         xp, logits = array_namespace(w), []
+
+        def of(narrow: LabelledRows) -> tuple[Array, Array]:
+            z = (part := narrow.cast(xp.float64)).logits(w)
+            outputs = softmax(z, axis=0) if self.loss == "logistic" else z
+            residuals = outputs - one_hot(part.labels, z.shape[0], like=w, axis=0)
+            return part.pull_back(self.weighted(part, residuals)), z
+
         if self.sums is None:
             total = xp.zeros_like(w)
-            for part in (narrow.cast(xp.float64) for narrow in self.parts):
-                z = part.logits(w)
-                outputs = softmax(z, axis=0) if self.loss == "logistic" else z
-                residuals = outputs - one_hot(part.labels, z.shape[0], like=w, axis=0)
-                total += part.pull_back(self.weighted(part, residuals))
-                logits += [z] if 4 * z.shape[0] <= part.x.shape[1] else []
+            for term, z in self.map(of, self.parts):
+                total += term
+                logits += [z] if 4 * z.shape[0] <= w.shape[1] else []
             gradient, error = total / self.count + self.l2_reg * w, 0.0
         else:
             mean = self.mean_sums
@@ -366,11 +374,13 @@ def minimise(
 def hessian_times(objective: Objective, probabilities: Iterable[Array], direction: Array) -> Array:
     """∇²F · direction, for solvers. Logistic loss needs each part's softmax `probabilities`."""
     xp = array_namespace(direction)
-    total, each = xp.zeros_like(direction), iter(probabilities)
-    for part in (narrow.cast(direction.dtype) for narrow in objective.parts):
-        rates = part.logits(direction)
-        if objective.loss == "logistic":
-            p = next(each)
+    each = probabilities if objective.loss == "logistic" else (None for _ in objective.parts)
+
+    def of(narrow: LabelledRows, p: Array) -> Array:
+        rates = (part := narrow.cast(direction.dtype)).logits(direction)
+        if p is not None:
             rates = p * (rates - xp.sum(p * rates, axis=0))
-        total = total + part.pull_back(objective.weighted(part, rates))
+        return part.pull_back(objective.weighted(part, rates))
+
+    total = sum(objective.map(of, objective.parts, each))
     return total / objective.count + objective.l2_reg * direction

@@ -46,7 +46,8 @@ class Solved:
     def prepared(self) -> "Solved":
         """Ready for many removals."""
         if isinstance(self.model, Solution) and self.model.expires:
-            return replace(self, model=tuned.prepared(self.model, self.objective))
+            with layout.on_threads(self.objective):
+                return replace(self, model=tuned.prepared(self.model, self.objective))
         return self
 
 
@@ -93,15 +94,20 @@ def solve_request(
     if solver and isinstance(cache, Solution) and is_warm(cache, number, erases, classes):
         assert guarantee.radius is not None
         rest, gone = layout.split(solver.objective, removed)
-        cache = tuned.before_removal(cache, rest, gone, removed)
-        return Solved(rest, solve_warm(rest, gone, cache, guarantee.radius), solver.columns), rows
+        with layout.on_threads(rest):
+            cache = tuned.before_removal(cache, rest, gone, removed)
+            solution = solve_warm(rest, gone, cache, guarantee.radius)
+        return Solved(rest, solution, solver.columns), rows
     rows = rows if rows.live.all() else rows.compact()
-    objective, w, columns = objective_on(backend, like, rows, start(), guarantee, class_weights)
+    is_fit = not (w := start()).any()
+    objective, w, columns = objective_on(backend, like, rows, w, guarantee, class_weights)
     w = w if columns is None else w.compress(columns, axis=1)
     if guarantee.radius is None:
         trained = guo.fit(_one_vs_rest(objective), w, guarantee.sigma, _limit(guarantee), key)
         return Solved(objective, trained), rows
-    solution = solve_cold(objective, w, guarantee.radius, number, erases, loaded=solver is None)
+    objective = replace(objective, lasts=is_fit)
+    with layout.on_threads(objective):
+        solution = solve_cold(objective, w, guarantee.radius, number, erases, loaded=solver is None)
     return Solved(objective, solution, columns), rows
 
 
@@ -118,7 +124,11 @@ def objective_on(
     if guarantee.radius is not None and sparse.pays(x, backend):
         _require_bytes(x, classes, sparse.needed(x, classes) + usefulness.needed(x, classes))
         parts, columns = sparse.parts_of(x, rows.labels, classes)
-        return Objective(parts, x.shape[0], loss, guarantee.l2_reg, c), w, columns
+        return (
+            Objective(parts, x.shape[0], loss, guarantee.l2_reg, c, map=layout.spread),
+            w,
+            columns,
+        )
     require_room(x, classes, guarantee)
     if (sharded := sharding_of(like)) is not None:  # the solver runs on one device
         _, like = sharded.shards()[0]
@@ -138,7 +148,8 @@ def noise_in(
         found = guo.noise_in(_one_vs_rest(objective), w, _limit(guarantee), rounding)
         return "the gradient's norm", *found
     own = w if columns is None else w.compress(columns, axis=1)
-    noise, error = descent_to_delete.noise_in(objective, own, guarantee.radius, rounding)
+    with layout.on_threads(objective):
+        noise, error = descent_to_delete.noise_in(objective, own, guarantee.radius, rounding)
     if columns is not None:
         noise = np.hstack([noise, w[:, ~columns]])
     return "the weights' distance from the optimum", noise, error

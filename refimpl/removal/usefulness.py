@@ -88,7 +88,7 @@ def needed(x: Array, classes: int) -> int:
     if issparse(x):
         width = min(width, int(np.sort(np.diff(x.indptr))[-rows:].sum()))
     gram = min(rows // 2, width) ** 2
-    return 8 * (rows * (5 * width + 3 * classes) + 3 * gram + _NOISY_LOGITS)
+    return int(8 * (rows * (5 * width + 3 * classes) + 3 * gram + _NOISY_LOGITS))
 
 
 def _rows(shape: tuple[int, ...], classes: int) -> int:

@@ -2,11 +2,13 @@
 
 import gc
 import pickle
+import threading
 import tracemalloc
 
 import numpy as np
 import pytest
 from scipy.special import softmax
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from refimpl import ConvergenceError, RemovableClassifier, limits
 from refimpl.algorithms.descent_to_delete import LabelledRows, Objective, solve
@@ -84,6 +86,15 @@ def test_each_model_is_within_its_radius(unit_blobs, backend, loss, rows, width,
     model.fit(x, y)
     for request in ([rows - 1], range(0, rows - 1, 20)):
         model.forget(request)
+    assert distance_to_optimum(model, x, y) <= 1e-4 * (1 / 16 + 1 / 50)
+
+
+def test_threads_share_the_parts_and_leave_the_limits_as_they_were(unit_blobs):
+    (x, y), model = unit_blobs(9000, 128, 12), RemovableClassifier(epsilon=NO_NOISE, l2_reg=1e-4)
+    with threadpool_limits(2):
+        before = threadpool_info(), threading.active_count()
+        model.fit(x, y).forget([0, 8999])
+        assert (threadpool_info(), threading.active_count()) == before
     assert distance_to_optimum(model, x, y) <= 1e-4 * (1 / 16 + 1 / 50)
 
 

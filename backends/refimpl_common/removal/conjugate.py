@@ -5,9 +5,9 @@ however small they get.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from array_api_compat import array_namespace
 
@@ -15,7 +15,7 @@ from refimpl.algorithms.descent_to_delete import LabelledRows, Objective, Point,
 from refimpl.dispatch import Array, compiled
 from refimpl.linear.algebra import dot, norm, softmax
 from refimpl_common.memory import room
-from refimpl_common.removal.layout import LOGIT_COST
+from refimpl_common.removal.layout import LOGIT_COST, spread
 from refimpl_common.removal.preconditioner import Inverse
 
 _TRIALS = 60
@@ -24,6 +24,14 @@ _OVERSTATED = 5  # by so much, a logit's largest move overstates the Hessian's r
 _STEADY_FALL, _BEST_FALL, _MARGIN = 0.45, 0.2, 1.4
 
 Result = TypeVar("Result")
+
+
+class _Moving(NamedTuple):
+    part: LabelledRows
+    logits: Array
+    probabilities: Array
+    rates: Array
+    """Of the logits along a direction, centred."""
 
 
 class Line:
@@ -36,8 +44,8 @@ class Line:
         self._last_move = math.inf  # the most that the last step moved a logit
         self._held: list[tuple[Array, Array]] | None = None
         if objective.loss == "logistic" and _holds_logits(objective, w):
-            known = (array_namespace(z).astype(z, dtype) for z in logits)
-            self._held = [(z, _probabilities(z)) for z in known] or list(self._softmax())
+            known = [array_namespace(z).astype(z, dtype) for z in logits]
+            self._held = [*spread(_with_probabilities, known)] or [*self._softmax()]
 
     def probabilities(self) -> Iterator[Array]:
         """Of each part, under logistic loss."""
@@ -65,54 +73,64 @@ class Line:
 
     def _softmax(self) -> Iterator[tuple[Array, Array]]:
         """Each part's logits and probabilities."""
-        if self._held is not None:
-            return iter(self._held)
-        logits = (part.logits(self.w) for part in self.objective.parts)
-        return ((z, _probabilities(z)) for z in logits)
+        return iter(self._held) if self._held else map(self._of, self.objective.parts)
+
+    def _of(self, part: LabelledRows) -> tuple[Array, Array]:
+        return _with_probabilities(part.logits(self.w))
 
     def _search_softmax(self, direction: Array, slope: float, ridge: float) -> tuple[float, Array]:
         """The logits are linear in the step, so a trial needs no product if they are held."""
         xp, objective = array_namespace(direction), self.objective
 
-        def each_part() -> Iterator[tuple[LabelledRows, Array, Array, Array]]:
-            for part, (z, p) in zip(objective.parts, self._softmax(), strict=True):
-                yield part, z, p, _centred(part.logits(direction), p)
+        def rated(index: int) -> _Moving:
+            part = objective.parts[index]
+            z, p = self._held[index] if self._held else self._of(part)
+            return _Moving(part, z, p, _centred(part.logits(direction), p))
 
-        held = None if self._held is None else list(each_part())
-        shapes = [_shape(r, objective.weighted(part, p)) for part, _, p, r in held or each_part()]
-        curvature = float(sum(each for each, _ in shapes)) / objective.count
-        fastest = float(xp.max(xp.stack([each for _, each in shapes])))
+        def shape(index: int) -> tuple[Array, Array, _Moving | None]:
+            part, _, p, rates = rows = rated(index)
+            return *_shape(rates, objective.weighted(part, p)), rows if self._held else None
 
-        def moved(z: Array, p: Array, rates: Array, step: float) -> tuple[Array, Array]:
-            self._last_move = step * fastest
-            if self._last_move < _SMALL_MOVE:
-                return _small_move(p, rates, step)
-            after = _probabilities(z + step * rates)
-            return after, after - p
+        indices = range(len(objective.parts))
+        curvatures, speeds, held = zip(*spread(shape, indices), strict=True)
+        curvature = float(sum(curvatures)) / objective.count
+        fastest = float(xp.max(xp.stack(speeds)))
 
-        def pulled(changes: Iterable[Array]) -> Array:
-            pairs = zip(objective.parts, changes, strict=True)
-            return sum(part.pull_back(objective.weighted(part, change)) for part, change in pairs)
+        def moved(rows: _Moving, step: float) -> tuple[Array, Array]:
+            """The probabilities after the step, and their weighted change."""
+            part, z, p, rates = rows
+            if step * fastest < _SMALL_MOVE:
+                after, change = _small_move(p, rates, step)
+            else:
+                change = (after := _probabilities(z + step * rates)) - p
+            return after, objective.weighted(part, change)
 
-        if held is None:
+        def trial_by_products(step: float) -> tuple[float, Array]:
+            def pulled(index: int) -> Array:
+                return objective.parts[index].pull_back(moved(rated(index), step)[1])
 
-            def trial_by_products(step: float) -> tuple[float, Array]:
-                change = pulled(moved(z, p, r, step)[1] for _, z, p, r in each_part())
-                return dot(change, direction) / objective.count, change
-
-            return _search(trial_by_products, slope, curvature, ridge)
+            change = sum(spread(pulled, indices))
+            return dot(change, direction) / objective.count, change
 
         def trial(step: float) -> tuple[float, list[tuple[Array, Array]]]:
-            moves = [moved(z, p, r, step) for _, z, p, r in held]
-            rise = sum(
-                xp.tensordot(objective.weighted(part, change), r, axes=2)
-                for (part, _, _, r), (_, change) in zip(held, moves, strict=True)
-            )
+            moves = [*spread(lambda rows: moved(rows, step), held)]
+            pairs = zip(held, moves, strict=True)
+            rise = sum(xp.tensordot(change, rows.rates, axes=2) for rows, (_, change) in pairs)
             return float(rise) / objective.count, moves
 
-        step, moves = _search(trial, slope, curvature, ridge)
-        self._held = [(z + step * r, p) for (_, z, _, r), (p, _) in zip(held, moves, strict=True)]
-        return step, pulled(change for _, change in moves)
+        def taken(rows: _Moving, move: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+            return rows.part.pull_back(move[1]), (rows.logits + step * rows.rates, move[0])
+
+        if self._held:
+            step, moves = _search(trial, slope, curvature, ridge)
+            change, self._held = xp.zeros_like(direction), []
+            for term, outputs in spread(taken, held, moves):
+                change += term
+                self._held.append(outputs)
+        else:
+            step, change = _search(trial_by_products, slope, curvature, ridge)
+        self._last_move = step * fastest
+        return step, change
 
 
 def descend(
@@ -185,6 +203,10 @@ def _search(
         if high < math.inf and not 0.05 < (guess - low) / max(high - low, 1e-300) < 0.95:
             guess = math.sqrt(low * high) if low else high / 10
     return step, result
+
+
+def _with_probabilities(logits: Array) -> tuple[Array, Array]:
+    return logits, _probabilities(logits)
 
 
 @compiled

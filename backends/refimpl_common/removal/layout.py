@@ -1,7 +1,14 @@
-"""A removable model's rows on a device, in parts whose shapes stay when rows are forgotten."""
+"""A removable model's rows on a device, in parts whose shapes stay when rows are forgotten.
+
+On NumPy, threads share the parts.
+"""
 
 import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from array_api_compat import array_namespace
@@ -11,6 +18,7 @@ from refimpl.algorithms.descent_to_delete import LabelledRows, Objective
 from refimpl.dispatch import Array, constant
 from refimpl_common.chunks import block_rows, spans
 from refimpl_common.removal.sparse import SparseRows, without_rows
+from refimpl_common.threads import Threads, one_thread
 
 LOGIT_COST = 4
 """A logit, with what is computed from it, takes the room of this many entries of a row."""
@@ -19,6 +27,38 @@ _LEAST_ROWS = 512
 _TINY = 513  # up to this width the dual form is not worth choosing
 _NARROW = 1537  # up to this width a factorisation takes a fraction of a second
 _FEW_CLASSES = 24  # with fewer, a product waits for memory and is no quicker
+
+_threads: ContextVar[Threads | None] = ContextVar("threads", default=None)
+
+
+@contextmanager
+def on_threads(objective: Objective) -> Iterator[None]:
+    """Inside, `spread` gives NumPy's parts a thread each, if there are enough of them.
+
+    BLAS's own threads would leave the softmax to one core, and spin on the others meanwhile.
+    """
+    parts = objective.parts
+    with ExitStack() as stack:
+        if objective.loss == "logistic" and parts[1:] and isinstance(parts[0].labels, np.ndarray):
+            threads = stack.enter_context(closing(Threads()))
+            if 1 < threads.count <= len(parts):
+                stack.enter_context(one_thread())
+                stack.callback(_threads.reset, _threads.set(threads))
+        yield
+
+
+def spread(function: Callable[..., Any], *columns: Iterable[Any]) -> Iterator[Any]:
+    """`map`, for work that does not itself call this."""
+    if (threads := _threads.get()) is None:
+        return map(function, *columns)
+    return threads.map(function, zip(*columns, strict=True))
+
+
+def spread_product(a: Array, b: Array) -> Array:
+    if (threads := _threads.get()) is None:
+        return a @ b
+    pieces = spans(len(a), math.ceil(len(a) / threads.count))
+    return np.concatenate([*spread(lambda some: a[some] @ b, pieces)])
 
 
 def iteration_cost(rows: int, width: int, classes: int) -> float:
@@ -42,7 +82,10 @@ def part_rows(loss: str, rows: int, width: int, classes: int, like: Array = None
     if keeps_sums(loss, rows, width, classes):
         # A removal sums one part's rows again, and then adds up every part's sums.
         most = max(2 * width, math.sqrt(100 * rows), _LEAST_ROWS)
-    return math.ceil(rows / math.ceil(rows / most))
+    count = math.ceil(rows / most)
+    if loss == "logistic" and count > 1:
+        count += count % 2  # so that no thread of a pair is left idle
+    return math.ceil(rows / count)
 
 
 def objective_of(
@@ -59,7 +102,8 @@ def objective_of(
         own = constant(padded, like, xp.float64 if is_wide else xp.float32)
         own_labels = constant(np.pad(labels[span], (0, size - count)), like, xp.int32)
         parts.append(LabelledRows(own, own_labels))
-    return Objective(parts, rows, loss, l2_reg, c if c is None else constant(c, like, xp.float64))
+    c = c if c is None else constant(c, like, xp.float64)
+    return Objective(parts, rows, loss, l2_reg, c, map=spread)
 
 
 def split(objective: Objective, positions: Array) -> tuple[Objective, Objective]:
@@ -67,7 +111,7 @@ def split(objective: Objective, positions: Array) -> tuple[Objective, Objective]
 
     The first has zeros where those were, and shares the untouched parts with `objective`.
     """
-    parts, sums, gone = list(objective.parts), list(objective.sums or ()), []
+    parts, sums, gone = list(objective.parts), list(objective.sums or ()), list[LabelledRows]()
     size = parts[0].x.shape[0]
     indices, offsets = np.divmod(positions, size)
     for index in np.unique(indices).tolist():

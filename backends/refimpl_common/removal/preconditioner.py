@@ -7,19 +7,23 @@ forgotten: never save one.
 
 import bisect
 import math
-from collections.abc import Callable, Iterable, Iterator
+import operator
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from array_api_compat import array_namespace, device
 
-from refimpl.algorithms.descent_to_delete import Objective
+from refimpl.algorithms.descent_to_delete import LabelledRows, Objective
 from refimpl.dispatch import Array, compiled, constant
-from refimpl.linear.algebra import dot, gram, safe_ridge, solve_psd, with_ridge
+from refimpl.linear.algebra import dot, gram, safe_ridge, solve_psd
 from refimpl_common.chunks import block_rows, spans
 from refimpl_common.memory import room
-from refimpl_common.removal.layout import iteration_cost
+from refimpl_common.removal.layout import iteration_cost, spread, spread_product
 
+CRUDE = 1.25
+"""For the first steps from zero, in which the curvature soon changes."""
 ROUGH = 5
 """An effort that pays back within one solve."""
 THOROUGH = 200
@@ -30,6 +34,9 @@ UTMOST = 1000
 _FEW_DIRECTIONS, _MOST_DIRECTIONS = 1024, 4096
 _NEGLIGIBLE = 2.5e8  # float32 operations
 _FEW_ROWS, _SAMPLE_ENTRIES = 2048, 2**23
+_CLASSES_A_ROW, _FEW_CLASS_ROWS = 6, 192
+_MILD = 1e4  # times λ: up to this curvature, float32 can invert
+_SMALL_MATRIX = 160
 _EVEN_SHARE = 0.2  # of a sample, so that one very long row cannot take it all
 
 Inverse = Callable[[Array], Array]
@@ -54,7 +61,7 @@ class _Diagonal(NamedTuple):
 def gram_inverse(rows: Matrices, objective: Objective, classes: int, effort: float) -> Inverse:
     """For the Hessian mean x xᵀ + λI, from its leading eigenvectors."""
     count, l2_reg, width = objective.count, objective.l2_reg, objective.parts[0].x.shape[1]
-    budget = effort * max(iteration_cost(count, width, classes), _NEGLIGIBLE)
+    budget = max(effort, ROUGH) * max(iteration_cost(count, width, classes), _NEGLIGIBLE)
     values, basis = _leading_eigenvectors(rows, _basis_size(count, width, budget))
     xp = array_namespace(basis)
     values = xp.maximum(values, 16 * xp.finfo(basis.dtype).eps * values[0]) / count
@@ -62,6 +69,77 @@ def gram_inverse(rows: Matrices, objective: Objective, classes: int, effort: flo
         return _Diagonal(basis, 1 / (values + l2_reg), 0.0).times
     rest = _mean_beyond(sum(dot(x, x) for x in rows()) / count, values, width)
     return _Diagonal(basis, 1 / (values + l2_reg), 1 / (rest + l2_reg)).times
+
+
+def softmax_inverse(
+    objective: Objective, probabilities: Iterable[Array], classes: int, effort: float
+) -> Inverse:
+    """For a linear head under logistic loss, in the dtype of its rows.
+
+    Class k's own block of the Hessian is Bₖ = mean c·pₖ(1 − pₖ)·x xᵀ. Most of it lies in a few
+    directions, and so does the coupling between classes that are confused. On the first of those
+    directions the whole Hessian is inverted exactly, and on the others each Bₖ alone. What is left
+    of Bₖ is taken as diagonal in one shared eigenbasis. For wide rows that basis holds the leading
+    eigenvectors alone, and outside it each class has one mean curvature.
+
+    A row's probability sits on a few classes, so each class reads only some of a sample of rows.
+    """
+    parts, count, l2_reg = objective.parts, objective.count, objective.l2_reg
+    xp, width = array_namespace(parts[0].x), parts[0].x.shape[1]
+    held = sum(part.x.shape[0] for part in parts)  # unlike `count`, the same after a removal
+    sampled, each, rank, coupled, size = _softmax_sizes(held, width, classes, effort)
+
+    def sample_of(part: LabelledRows, p: Array) -> tuple[Array, Array]:
+        return _sample(objective.stretched(part), p, math.ceil(sampled / held * p.shape[1]))
+
+    rows, ps = zip(*spread(sample_of, parts, probabilities), strict=True)
+    curvatures = [p * (1 - p) / count for p in ps]
+    roots = [xp.sqrt(xp.sum(c, axis=0))[:, None] for c in curvatures]
+    basis = _leading_eigenvectors(lambda: map(operator.mul, rows, roots), size)[1]
+    diagonal: Array = sum(spread(lambda x, c: c @ (x @ basis) ** 2, rows, curvatures))
+    x, p, beyond = xp.concat(rows), xp.concat(ps, axis=1), xp.zeros_like(diagonal[:, :1])
+    squares = xp.vecdot(x, x) + 1e-20  # since a row of padding is zero
+    if size < width:
+        traces = xp.concat(curvatures, axis=1) @ squares[:, None]
+        beyond = 1 / (_mean_beyond(traces, diagonal, width) + l2_reg)
+
+    each = min(each, x.shape[0])
+    entries = max(each * max(width, classes * coupled), 16 * x.shape[0])
+    groups = spans(classes, block_rows(entries, x, scale=min(1, room() / 2**27)))
+    thinned = zip(*spread(lambda some: _thinned(p, squares, some, each), groups), strict=True)
+    chosen, q, places = map(xp.concat, thinned)
+    places = _in_c_order(places.mT)
+    # With each row's sum of q in place of 1, the thinned Hessian is still positive semidefinite.
+    totals: Array = xp.sum(_taken(_padded(q[..., None])[:, 0], places), axis=1)
+
+    def own_block(some: slice) -> tuple[Array, ...]:
+        own, at = q[some, :], chosen[some, :]
+        weights = own * (_taken(totals, at) - own) / count
+        return _own_block(_taken(x, at), weights, own, basis, l2_reg, rank=rank, coupled=coupled)
+
+    blocks = zip(*spread(own_block, groups), strict=True)
+    directions, values, leakage, explained, coordinates = map(xp.concat, blocks)
+    table = xp.reshape(_taken(_padded(coordinates), places), (x.shape[0], -1))
+
+    def hessian_rows(some: slice) -> Array:
+        """Between classes j ≠ k, it is −mean qⱼqₖ(Uⱼx)(Uₖx)ᵀ."""
+        products = coordinates[some, ...].mT @ _taken(table, chosen[some, :])
+        numbers = xp.reshape(every, (classes, coupled, 1))[some, ...]
+        diagonal = xp.where(every == numbers, values[some, :coupled, None], 0)
+        return xp.where(every // coupled == numbers // coupled, diagonal, products / -count)
+
+    every = xp.arange(classes * coupled, device=device(x))  # row and column of the Hessian
+    hessian = xp.reshape(xp.concat([*spread(hessian_rows, groups)]), (classes * coupled, -1))
+    inverse = _inverse(hessian, l2_reg)
+    left = xp.maximum(diagonal - explained, 16 * xp.finfo(x.dtype).eps * diagonal)
+    factors = (
+        directions,
+        inverse,
+        1 / (values[:, coupled:] + l2_reg),
+        leakage,
+        _Diagonal(basis, 1 / (left + l2_reg), beyond),
+    )
+    return lambda gradient: _eliminate(gradient, *factors, l2_reg)
 
 
 @compiled
@@ -85,124 +163,106 @@ def _eliminate(
     common = xp.mean(gradient, axis=0)
     gradient = gradient - common
     leading = gradient[:, None, :] @ directions.mT
-    step = rest.times(gradient - (leading @ leakage)[:, 0, :])
     first = directions.shape[1] - uncoupled.shape[1]
-    solved = xp.reshape(coupled @ xp.reshape(leading[:, 0, :first], (-1,)), (-1, 1, first))
+
+    def outside() -> tuple[Array, Array]:
+        step = rest.times(gradient - (leading @ leakage)[:, 0, :])
+        return step, step[:, None, :] @ leakage.mT
+
+    def inside() -> Array:
+        return xp.reshape(coupled @ xp.reshape(leading[:, 0, :first], (-1,)), (-1, 1, first))
+
+    # Each waits for memory, so they gain from running side by side.
+    (step, leaked), solved = spread(operator.call, (outside, inside))
     if uncoupled.shape[1]:
         solved = xp.concat([solved, leading[..., first:] * uncoupled[:, None, :]], axis=2)
-    step = step + ((solved - step[:, None, :] @ leakage.mT) @ directions)[:, 0, :]
+    step = step + ((solved - leaked) @ directions)[:, 0, :]
     return step - xp.mean(step, axis=0) + common / l2_reg
 
 
-def softmax_inverse(
-    objective: Objective, probabilities: Matrices, classes: int, effort: float
-) -> Inverse:
-    """For a linear head under logistic loss, in the dtype of its rows.
+def _thinned(p: Array, squares: Array, some: slice, count: int) -> tuple[Array, Array, Array]:
+    """For each of some classes, `count` rows, and probabilities q for them that are p on average.
 
-    Class k's own block of the Hessian is Bₖ = mean c·pₖ(1 − pₖ)·x xᵀ. Most of it lies in a few
-    directions, and so does the coupling between classes that are confused. On the first of those
-    directions the whole Hessian is inverted exactly, and on the others each Bₖ alone. What is left
-    of Bₖ is taken as diagonal in one shared eigenbasis. For wide rows that basis holds the leading
-    eigenvectors alone, and outside it each class has one mean curvature.
+    A probability that is small, times its row's `squares`, is either raised or dropped. Last comes
+    each row's place among all the classes × `count` that are chosen, or else the place past those.
     """
-    parts, count, l2_reg = objective.parts, objective.count, objective.l2_reg
-    xp, width = array_namespace(parts[0].x), parts[0].x.shape[1]
-    held = sum(part.x.shape[0] for part in parts)  # unlike `count`, the same after a removal
-    sampled, rank, coupled, size = _softmax_sizes(held, width, classes, effort)
-
-    def each_part() -> Iterator[tuple[Array, Array]]:
-        return zip(map(objective.stretched, parts), probabilities(), strict=True)
-
-    sample = []
-    if effort <= ROUGH or rank < width:
-        sample = [_sample(x, p, math.ceil(sampled / held * x.shape[0])) for x, p in each_part()]
-    rows = sample.__iter__ if effort <= ROUGH else each_part
-
-    _, basis = _leading_eigenvectors(
-        lambda: (x * xp.sqrt(xp.sum(p * (1 - p), axis=0))[:, None] for x, p in rows()), size
-    )
-    diagonal: Array = sum((p * (1 - p)) @ (x @ basis) ** 2 for x, p in rows()) / count
-    beyond = xp.zeros_like(diagonal[:, :1])
-    if size < width:
-        traces: Array = sum((p * (1 - p)) @ xp.vecdot(x, x)[:, None] for x, p in rows()) / count
-        beyond = 1 / (_mean_beyond(traces, diagonal, width) + l2_reg)
-
-    directions = xp.broadcast_to(basis.mT[:rank, :], (classes, rank, width))
-    if rank < width:
-        directions = _class_directions(sample, basis.mT[:rank, :])
-    directions = _in_c_order(directions)
-    products: Array = sum(_curvature_products(x, p, directions) for x, p in rows()) / count
-    if coupled < rank:  # turn them to each class's eigenvectors, the steepest first
-        turn = xp.flip(xp.linalg.eigh(products @ directions.mT)[1], axis=2).mT + 0
-        directions, products = turn @ directions, turn @ products
-    own = _inverse(products @ directions.mT, l2_reg)
-    rotated = products @ basis
-    left = diagonal - xp.sum(rotated * (own @ rotated), axis=1)
-    left = xp.maximum(left, 16 * xp.finfo(basis.dtype).eps * diagonal)
-
-    first = _in_c_order(directions[:, :coupled, :])
-    coupling: Array = sum(_coupling(x, p, first) for x, p in rows()) / count
-    hessian = xp.where(
-        xp.eye(classes, dtype=xp.bool, device=device(basis))[:, None, :, None],
-        (products[:, :coupled, :] @ first.mT)[:, :, None, :],
-        -xp.reshape(coupling, (classes, coupled, classes, coupled)),
-    )
-    factors = (
-        directions,
-        _inverse(xp.reshape(hessian, coupling.shape), l2_reg),
-        xp.linalg.diagonal(own)[:, coupled:] if coupled < rank else left[:, :0],
-        own @ (products + l2_reg * directions),
-        _Diagonal(basis, 1 / (left + l2_reg), beyond),
-    )
-    return lambda gradient: _eliminate(gradient, *factors, l2_reg)
+    xp, (classes, rows), p = array_namespace(p), p.shape, p[some, :]
+    # Priority sampling (Duffield, Lund and Thorup). A fixed stream lets a seed repeat a model.
+    uniform = 1 - np.random.default_rng(some.start).random(p.shape, np.float32)
+    priority = p * squares / constant(uniform, p)
+    order = xp.argsort(-priority, axis=1, stable=False)
+    q = xp.take_along_axis(p, order[:, :count], axis=1)
+    if count < rows:
+        threshold = xp.take_along_axis(priority, order[:, count : count + 1], axis=1)
+        q = xp.maximum(q, threshold / _taken(squares, order[:, :count]))
+    ranks = xp.argsort(order, axis=1, stable=False)
+    starts = constant(count * np.arange(some.start, some.stop)[:, None], ranks)
+    return order[:, :count], q, xp.where(ranks < count, starts + ranks, classes * count)
 
 
 @compiled
-def _curvature_products(x: Array, p: Array, directions: Array) -> Array:
-    """Each class's directions, times its own block of the summed Hessian."""
-    weighted = _coordinates(x, p * (1 - p), directions)
-    return array_namespace(x).reshape(weighted @ x, directions.shape)
+def _own_block(
+    x: Array, weights: Array, q: Array, basis: Array, l2_reg: float, *, rank: int, coupled: int
+) -> tuple[Array, ...]:
+    """For some classes, each with its own rows: its steepest directions, by subspace iteration.
+
+    With them come their curvatures, their leakage, their part of Bₖ's diagonal in the basis, and
+    the rows' coordinates along the `coupled` ones, times q.
+    """
+    xp, directions = array_namespace(x), basis[:, :rank]
+    if rank < x.shape[2]:
+        directions = xp.linalg.qr(x.mT @ (weights[..., None] * (x @ directions)))[0]
+    along = x @ directions
+    products = (weights[..., None] * along).mT @ x
+    values, turn = xp.linalg.eigh(products @ directions)
+    values, turn = xp.flip(values, axis=1), xp.flip(turn, axis=2) + 0  # reversed arrays are slow
+    values = xp.maximum(values, 16 * xp.finfo(x.dtype).eps * values[:, :1])
+    directions, products = turn.mT @ directions.mT, turn.mT @ products
+    leakage = (products + l2_reg * directions) / (values[..., None] + l2_reg)
+    explained = xp.sum((products @ basis) ** 2 / (values[..., None] + l2_reg), axis=1)
+    return directions, values, leakage, explained, q[..., None] * (along @ turn[..., :coupled])
 
 
-@compiled
-def _coupling(x: Array, p: Array, directions: Array) -> Array:
-    """Σ pⱼpₖ(Uⱼx)(Uₖx)ᵀ: minus the summed Hessian between classes j ≠ k, on their directions."""
-    return gram(_coordinates(x, p, directions).mT)
+def _taken(array: Array, indices: Array) -> Array:
+    """`array[indices]`."""
+    xp = array_namespace(array)
+    found = xp.take(array, xp.reshape(indices, (-1,)), axis=0)
+    return xp.reshape(found, (*indices.shape, *array.shape[1:]))
 
 
-def _coordinates(x: Array, factors: Array, directions: Array) -> Array:
-    """Of the rows along each class's directions, times its `factors`: (classes × rank, rows)."""
-    xp, (classes, rank, width) = array_namespace(x), directions.shape
-    along = xp.reshape(xp.reshape(directions, (-1, width)) @ x.mT, (classes, rank, -1))
-    along *= factors[:, None, :]
-    return xp.reshape(along, (classes * rank, -1))
+def _padded(by_class: Array) -> Array:
+    """The classes' rows in one table, and then a row of zeros."""
+    xp = array_namespace(by_class)
+    table = xp.reshape(by_class, (-1, by_class.shape[2]))
+    return xp.concat([table, xp.zeros_like(table[:1, :])])
 
 
-def _inverse(matrices: Array, l2_reg: float) -> Array:
-    """Of M + λI, in float64, and raised so that the rounding in M cannot make it indefinite."""
-    xp = array_namespace(matrices)
-    wide = xp.astype(matrices, xp.float64)
-    ridge = xp.astype(safe_ridge(matrices, l2_reg, roundings=16), xp.float64)
+def _inverse(matrix: Array, l2_reg: float) -> Array:
+    """Of M + λI, raised so that the rounding in M cannot make it indefinite."""
+    xp, dtype = array_namespace(matrix), matrix.dtype
+    ridges = safe_ridge(matrix, l2_reg, roundings=16)[0, :]
+    if float(xp.max(xp.linalg.diagonal(matrix))) > _MILD * l2_reg:
+        matrix, ridges = xp.astype(matrix, xp.float64), xp.astype(ridges, xp.float64)
     # Halving loses more to rounding, which only a float32 result can afford.
-    whole = wide.shape[-1] if matrices.dtype == xp.float64 else _FEW_DIRECTIONS
-    inverse = _by_halves(with_ridge((wide + wide.mT) / 2, ridge), whole=whole)
-    return _in_c_order(xp.astype(inverse, matrices.dtype))
+    whole = matrix.shape[0] if dtype == xp.float64 else _SMALL_MATRIX
+    return _in_c_order(xp.astype(_by_halves(matrix, ridges, whole=whole), dtype, copy=False))
 
 
 @compiled
-def _by_halves(matrices: Array, *, whole: int) -> Array:
-    """The inverse. Above the size `whole` it is by the Schur complement, in half the time."""
-    xp, size = array_namespace(matrices), matrices.shape[-1]
+def _by_halves(matrix: Array, ridges: Array, *, whole: int) -> Array:
+    """The inverse. Above the size `whole` it is by the Schur complement, in far less time."""
+    xp, size = array_namespace(matrix), matrix.shape[0]
     if size <= whole:
-        identity = xp.eye(size, dtype=matrices.dtype, device=device(matrices))
-        return solve_psd(matrices, xp.broadcast_to(identity, matrices.shape), 0.0).mT
+        identity = xp.eye(size, dtype=matrix.dtype, device=device(matrix))
+        return solve_psd((matrix + matrix.mT) / 2, identity, ridges).mT
     top, bottom = slice(0, size // 2), slice(size // 2, size)
-    first, corner = _by_halves(matrices[..., top, top], whole=whole), matrices[..., top, bottom]
-    solved = first @ corner
-    second = _by_halves(matrices[..., bottom, bottom] - corner.mT @ solved, whole=whole)
-    mixed = -(solved @ second)
-    rows = [first - mixed @ solved.mT, mixed], [mixed.mT, second]
-    return xp.concat([xp.concat(row, axis=-1) for row in rows], axis=-2)
+    first, corner = _by_halves(matrix[top, top], ridges[top], whole=whole), matrix[top, bottom]
+    solved = spread_product(first, corner)
+    left = matrix[bottom, bottom] - spread_product(corner.mT, solved)
+    second = _by_halves(left, ridges[bottom], whole=whole)
+    mixed = -spread_product(solved, second)
+    rows = [first - spread_product(mixed, solved.mT), mixed], [mixed.mT, second]
+    return xp.concat([xp.concat(row, axis=1) for row in rows])
 
 
 def _in_c_order(array: Array) -> Array:
@@ -218,11 +278,11 @@ def _leading_eigenvectors(rows: Matrices, size: int) -> tuple[Array, Array]:
     like = next(iter(rows()))
     xp, width = array_namespace(like), like.shape[1]
     if size == width:
-        values, vectors = xp.linalg.eigh(sum(map(gram, rows())))
+        values, vectors = xp.linalg.eigh(sum(spread(gram, rows())))
     else:  # the start is no secret, and a fixed one lets a seed repeat a model
         start = constant(np.random.default_rng(0).standard_normal((width, size), np.float32), like)
-        span = xp.linalg.qr(sum(x.mT @ (x @ start) for x in rows()))[0]
-        values, vectors = xp.linalg.eigh(sum(gram(x @ span) for x in rows()))
+        span = xp.linalg.qr(sum(spread(lambda x: x.mT @ (x @ start), rows())))[0]
+        values, vectors = xp.linalg.eigh(sum(spread(lambda x: gram(x @ span), rows())))
         vectors = span @ vectors
     return xp.flip(values), xp.flip(vectors, axis=1) + 0  # a copy: reversed arrays are slow
 
@@ -233,20 +293,6 @@ def _mean_beyond(trace: Array, diagonal: Array, width: int) -> Array:
     left = trace - xp.sum(diagonal, axis=-1, keepdims=True)
     rounding = 16 * xp.finfo(diagonal.dtype).eps * trace
     return xp.maximum(left / (width - diagonal.shape[-1]), rounding)
-
-
-def _class_directions(sample: list[tuple[Array, Array]], start: Array) -> Array:
-    """By subspace iteration from the shared `start`, each class on the rows that matter to it."""
-    xp, (rank, width) = array_namespace(start), start.shape
-    x, p = xp.concat([x for x, _ in sample]), xp.concat([p for _, p in sample], axis=1)
-    count, found = min(_class_rows(rank), 4 * x.shape[0]), []
-    for some in spans(p.shape[0], block_rows(max(count * width, x.shape[0]))):
-        drawn = xp.reshape(_draw(p[some, :] * (1 - p[some, :]), count), (-1,))
-        own, directions = xp.reshape(xp.take(x, drawn, axis=0), (-1, count, width)), start
-        for _ in range(2):
-            directions = xp.linalg.qr(((directions @ own.mT) @ own).mT)[0].mT
-        found.append(directions)
-    return xp.concat(found)
 
 
 def _sample(x: Array, p: Array, count: int) -> tuple[Array, Array]:
@@ -260,60 +306,53 @@ def _sample(x: Array, p: Array, count: int) -> tuple[Array, Array]:
     traces = xp.sum(p * (1 - p), axis=0) * xp.vecdot(x, x)
     total = xp.sum(traces) + xp.finfo(x.dtype).smallest_normal
     shares = (1 - _EVEN_SHARE) * traces / total + _EVEN_SHARE / rows
-    drawn = _draw(shares[None, :], count)[0, :]
+    ends = xp.cumulative_sum(xp.astype(shares, xp.float64))
+    marks = (xp.arange(count, dtype=xp.float64, device=device(x)) + 0.5) / count
+    drawn = xp.searchsorted(ends, marks * ends[-1])
     stretch = xp.sqrt(xp.sum(shares) / (count * xp.take(shares, drawn)))
     return xp.take(x, drawn, axis=0) * stretch[:, None], xp.take(p, drawn, axis=1)
 
 
-def _draw(weights: Array, count: int) -> Array:
-    """For each row of `weights`, `count` column numbers in proportion to them, evenly spaced."""
-    xp, (lines, columns) = array_namespace(weights), weights.shape
-    marks = (xp.arange(count, dtype=xp.float64, device=device(weights)) + 0.5) / count
-    line = xp.arange(lines, dtype=xp.float64, device=device(weights))[:, None]
-    # `searchsorted` takes one axis, so line k runs from k to k + 1. The addition avoids 0/0.
-    ends = xp.cumulative_sum(xp.astype(weights, xp.float64) + 1e-100, axis=1)
-    ends = xp.reshape(ends / ends[:, -1:] + line, (-1,))
-    found = xp.searchsorted(ends, xp.reshape(marks + line, (-1,)))
-    return xp.reshape(found % columns, (lines, count))
-
-
 def _softmax_sizes(rows: int, width: int, classes: int, effort: float) -> tuple[int, ...]:
-    """The sample's rows, each class's directions, how many of those are coupled, and the basis.
+    """The sample's rows, each class's rows and directions, the coupled ones, and the basis.
 
-    A rough preconditioner reads only the sample, and any other reads every row. Costs are float32
-    operations; a factorisation counts as many as take as long.
+    Costs are float32 operations; a factorisation counts as many as take as long.
     """
     iteration = max(iteration_cost(rows, width, classes), _NEGLIGIBLE)
+    memory = room()
+    least = max(_FEW_ROWS, min(rows // 8, _SAMPLE_ENTRIES // max(width, classes)))
+    share = min(_CLASSES_A_ROW / classes, 1)
 
     def rank(coupled: int) -> int:
         return coupled if effort <= ROUGH else min(2 * coupled, width)
 
+    def held(coupled: int) -> int:
+        """The most rows of a sample, which has several numbers for each row and direction."""
+        size = 32 * width + classes * (200 + 64 * coupled)
+        return min(rows, max(_FEW_CLASS_ROWS, int(memory / size)))
+
     def sample(coupled: int) -> int:
-        share = min(rows // 8, _SAMPLE_ENTRIES // max(width, classes))
-        enough = max(_FEW_ROWS, 4 * classes * coupled, share)
-        return enough if 2 * enough < rows else rows
+        enough = max(least, (4 if effort <= ROUGH else 16) * classes * coupled)
+        return min(enough if 2 * enough < rows else rows, held(coupled))
 
-    def read(coupled: int) -> int:
-        return sample(coupled) if effort <= ROUGH else rows
+    def enough(coupled: int) -> int:
+        return max(_FEW_CLASS_ROWS, int(share * sample(coupled)))
 
-    def cost(coupled: int) -> float:
+    def cost(coupled: int, each: int) -> float:
         size, own = classes * coupled, rank(coupled)
-        finding = 8 * _class_rows(own) + 64 * own if own < width else 0
-        directions = classes * own * width * (finding + 4 * read(coupled))
-        return directions + size**2 * (read(coupled) + 8 * size)
+        directions = classes * own * width * (8 * each + 64 * own)
+        return directions + each * size * (2 * size + 40 * classes) + 4 * size**3
 
     most = min(max(math.sqrt(200 * classes * width), _FEW_DIRECTIONS), _most_directions(width))
     # Applying it should take less time than the products do.
     light = iteration / (576 * width) if effort <= THOROUGH else math.inf
-    coupled = _largest(min(width, int(min(most, light) // classes)), cost, effort * iteration)
-    basis = _basis_size(read(coupled), width, effort * iteration)
+    budget, most = effort * iteration, min(width, int(min(most, light) // classes))
+    coupled = _largest(most, lambda coupled: cost(coupled, enough(coupled)), budget)
+    each = max(enough(coupled), _largest(held(coupled), partial(cost, coupled), budget / 4))
+    sampled = min(max(sample(coupled), int(each / share) if effort > ROUGH else 0), held(coupled))
+    basis = _basis_size(sampled, width, max(effort, ROUGH) * iteration)
     basis = basis if basis == width else int(min(basis, max(light, 1)))
-    return sample(coupled), min(rank(coupled), basis), min(coupled, basis), basis
-
-
-def _class_rows(rank: int) -> int:
-    """Enough to find a class's leading directions."""
-    return max(128, 12 * rank)
+    return sampled, each, min(rank(coupled), basis), min(coupled, basis), basis
 
 
 def _basis_size(rows: int, width: int, budget: float) -> int:

@@ -21,6 +21,7 @@ from refimpl_common.memory import room
 from refimpl_common.removal.conjugate import Line, descend
 from refimpl_common.removal.layout import iteration_cost, prefers_dual
 from refimpl_common.removal.preconditioner import (
+    CRUDE,
     ROUGH,
     THOROUGH,
     UTMOST,
@@ -44,6 +45,7 @@ _REUSED_ITERATIONS = 40
 # thorough preconditioner does.
 _ROUGH_REMOVALS = 8
 _POWER_STEPS = 3
+_SETTLED = 0.1  # of the weights' norm: so near the optimum, the curvature hardly changes
 
 
 @dataclass(frozen=True)
@@ -205,6 +207,12 @@ def _iterate(
         iterations = min(15 * 2**attempt, 500) if objective.loss == "logistic" else 500
     else:
         wanted, iterations = _schedule(objective.loss, attempt, hint.from_model)
+        if objective.lasts and objective.loss == "logistic" and max(wanted, effort) < THOROUGH:
+            # Removals will need a thorough preconditioner, so it may as well finish this solve.
+            if size < (settled := _SETTLED * objective.l2_reg * norm(w)):
+                wanted, has_served = THOROUGH, False
+            else:
+                tolerance = max(tolerance, 0.9 * settled)
         if inverse is not None and has_served and dtype == hint.dtype:
             iterations = max(iterations, _REUSED_ITERATIONS)
         else:
@@ -233,9 +241,10 @@ def _schedule(loss: str, attempt: int, from_model: bool) -> tuple[float, int]:
     # Far from the optimum the curvature soon changes, so a rough preconditioner is all that pays.
     # Near it one attempt is usually enough, and a new one would forget what the last had learnt.
     iterations = int(min(10 * 1.3**attempt, 500))
-    is_rough = attempt < (3 if from_model else 5)
-    effort = ROUGH if is_rough else min(max(THOROUGH, 2 * iterations), UTMOST)
-    return effort, max(iterations, 30) if from_model else iterations
+    effort: float = min(max(THOROUGH, 2 * iterations), UTMOST)
+    if from_model:
+        return ROUGH if attempt < 3 else effort, max(iterations, _REUSED_ITERATIONS)
+    return CRUDE if attempt < 2 else ROUGH if attempt < 5 else effort, iterations
 
 
 def _head_inverse(line: Line, outputs: int, effort: float) -> Inverse:
@@ -243,7 +252,7 @@ def _head_inverse(line: Line, outputs: int, effort: float) -> Inverse:
     if issparse(objective.parts[0].x):
         return diagonal_inverse(objective, line.probabilities())
     if objective.loss == "logistic" and objective.outputs != 1:
-        return softmax_inverse(objective, line.probabilities, outputs, effort)
+        return softmax_inverse(objective, line.probabilities(), outputs, effort)
 
     def rows() -> Iterator[Array]:
         z = map(objective.stretched, objective.parts)

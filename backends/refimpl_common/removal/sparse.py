@@ -1,6 +1,6 @@
 """Wide sparse rows for the solver, in time and memory that follow their non-zeros."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -66,9 +66,12 @@ def without_rows(x: Array, positions: Array) -> Array:
     return csr_array((x.data[kept], x.indices[kept], starts.astype(x.indptr.dtype)), x.shape)
 
 
-def diagonal_inverse(objective: Objective, probabilities: Iterator[Array]) -> Any:
+def diagonal_inverse(
+    objective: Objective, probabilities: Iterator[Array]
+) -> Callable[[Array], Array]:
     """Of each class's own block of the Hessian: its diagonal, once the columns are centred."""
-    squares = sums = 0
+    squares: Array = 0
+    sums: Array = 0
     for part in objective.parts:
         if objective.loss == "logistic":
             curvature = (p := next(probabilities)) * (1 - p)
