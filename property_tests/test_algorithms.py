@@ -7,9 +7,9 @@ import scipy.sparse
 import scipy.stats
 
 from property_tests.releases import on_the_reference
-from refimpl import NoiseKey, PrivateClassifier
+from refimpl import NoiseKey, PrivateClassifier, PrivateRegressor
 from refimpl.accounting import calibrate_mu
-from refimpl.algorithms import METHODS
+from refimpl.algorithms import METHODS, private_regression
 from refimpl.algorithms.private_descent import Options
 from refimpl.algorithms.rows import WholeRows
 from refimpl.mechanisms.releases import Accountant, Draw, Noise
@@ -77,6 +77,24 @@ def test_so_does_one_on_wide_sparse_rows(grouped):
     x[::50] = 0
     groups = np.repeat(np.arange(102), [3] * 100 + [30, 70]) if grouped else None
     assert_as_defined(np.asarray, scipy.sparse.csr_array(x), x, y, groups, 60, sparse=True)
+
+
+@pytest.mark.thorough(library=["jax cpu", "array_api_strict cpu"])
+@pytest.mark.thorough(library=["torch cpu"], grouped=[True])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_so_does_a_regressor(library, blobs, grouped):
+    x, _ = blobs(600, 128, CLASSES, offset=1)
+    x /= np.arange(1, 129, dtype=np.float32)
+    y, groups = 1e9 + np.exp(x[:, 0] / 2, dtype=float), np.arange(600) // 30 if grouped else None
+    epsilon = 3000 if grouped else 30
+    if (case := ("regressor", grouped)) not in _defined:
+        accountant = Accountant(calibrate_mu(epsilon, 1e-5), Noise(NoiseKey(SEED)))
+        rows = WholeRows(strict.asarray(x), y, 1, groups)
+        coef, intercept, link = private_regression.fit(rows, accountant, Options())
+        _defined[case] = np.interp(x @ coef + intercept, *link)
+    model = PrivateRegressor(epsilon, random_state=SEED).fit(library.array(x), y, groups)
+    assert np.sqrt(np.mean((model.predict(x) - _defined[case]) ** 2)) < 0.02 * y.std()
+    assert model.score(x, y) > 0.7
 
 
 @pytest.mark.parametrize("scale", [300.0, 2.0**40])

@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from property_tests.releases import on_the_reference, watching
-from refimpl import PrivateClassifier
+from refimpl import PrivateClassifier, PrivateRegressor
+from refimpl.accounting import calibrate_mu
 from refimpl.algorithms import METHODS
 from refimpl.algorithms import newton_sanitizer as newton
 from refimpl.algorithms.rows import RowSums, WholeRows
@@ -203,6 +204,63 @@ def test_each_sum_is_that_of_its_parts_to_the_bit(blobs, kind, grouped):
 
     def sums(rows, replay=None):
         return observe(AS_GIVEN, model, x[rows], y[rows], people[rows] if grouped else None, replay)
+
+    whole, few = sums(np.arange(len(y))), people % 37 == 1
+    for both, one, other in zip(whole, sums(few, whole), sums(~few, whole), strict=True):
+        np.testing.assert_array_equal(both.exact, one.exact + other.exact, both.name)
+
+
+@on_the_reference
+@pytest.mark.thorough(library=["array_api_strict cpu"])
+@settings(max_examples=settings.default.max_examples // 8)
+@given(
+    data=st.data(),
+    epsilon=st.sampled_from([0.5, 3, 30, 1e5]),
+    person=st.sampled_from([1, 4, 7]),
+    offset=st.sampled_from([0, 100]),
+)
+def test_nor_does_a_regressors_or_its_scores(library, blobs, data, epsilon, person, offset):
+    """With an offset the rows are a table's. The epsilons reach each of the fit's paths."""
+    seed = data.draw(st.integers(0, 99))
+    x, _ = blobs(4 * ROWS + person, WIDTH, CLASSES, seed, offset=offset)
+    y, wild = np.exp(x[:, 0] - offset, dtype=float), {"allow_nan": False, "allow_infinity": False}
+    x[-person:] = data.draw(arrays(np.float32, (person, WIDTH), elements=st.floats(**wild, width=32)))
+    y[-person:] = data.draw(arrays(float, person, elements=st.floats(**wild)))
+    model = PrivateRegressor(epsilon, random_state=seed)
+    shifts(library, model, x, y, person, grouped=person > 1)
+
+    groups = np.minimum(np.arange(len(y)), len(y) - person)
+    with watching() as first:
+        score = model.private_score(x, y, groups, epsilon=epsilon)
+    with watching(first) as second:
+        rest = x[:-person], y[:-person], groups[:-person]
+        assert repr(model.private_score(*rest, epsilon=epsilon)) == repr(score)
+    mu = calibrate_mu(epsilon, score.delta)
+    bounded_shifts(SimpleNamespace(releases=score.releases, mu=mu), first, second)
+
+
+def test_a_hostile_row_reaches_a_regressors_sensitivities(blobs):
+    x, _ = blobs(20 * ROWS, WIDTH, CLASSES)
+    y = np.append(np.float64(x[:-1, 0]), 1e9)
+    x[-1] = -3 * x[:-1].std(axis=0)
+    moved = shifts(AS_GIVEN, PrivateRegressor(30, random_state=0), x, y, 1, grouped=False)
+    assert {"Gram matrix", "gradient", "errors near knots", "row sizes"} <= moved.keys()
+    for name in moved.keys() - {"spread", "mean"}:
+        assert max(moved[name]) > (0.7 if "knots" in name else 0.97), name
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_regressors_sums_are_those_of_their_parts(blobs, grouped):
+    x, _ = blobs(1500, 130, 11)
+    y = np.exp(x[:, 0], dtype=float)
+    people = np.random.default_rng(0).zipf(1.2, len(x)) % 200 if grouped else np.arange(len(x))
+    model = PrivateRegressor(30, random_state=0)
+
+    def sums(rows, replay=None):
+        given = x[rows], y[rows], people[rows] if grouped else None
+        with watching(replay) as seen:
+            model.fit(*given).private_score(*given, epsilon=30)
+        return seen
 
     whole, few = sums(np.arange(len(y))), people % 37 == 1
     for both, one, other in zip(whole, sums(few, whole), sums(~few, whole), strict=True):

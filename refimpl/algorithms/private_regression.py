@@ -372,7 +372,7 @@ def release_link(problem: Problem, model: Model, count: int, share: float, measu
     exact = sums.near_knots(w, link, clip)
     errors = accountant.release("errors near knots", exact, clip, share * 3 / 4)
 
-    near += (people * bell - near) / (1 + (people * (bell / 2 + 0.01) / doubt) ** 2)
+    near = near + (people * bell - near) / (1 + (people * (bell / 2 + 0.01) / doubt) ** 2)
     near, square = np.maximum(near, doubt), sizes.mean_square(clip)
     size = min(np.ptp(link.values) / np.ptp(places), 2 * math.sqrt(square))
     own = (clip * noise) ** 2 + square * near * 2 / 3

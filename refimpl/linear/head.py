@@ -1,6 +1,7 @@
 """What the estimators share: scikit-learn's face on a `Head`."""
 
 import importlib
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -62,6 +63,39 @@ class LinearModel(BaseEstimator):
     def _check_settings(self) -> object:
         raise NotImplementedError
 
+    def _labels(self, y: Any, x: Array, first_row: int, given: Any) -> Array:
+        """`given` is all of `y`, or this batch's, as the caller passed it."""
+        return labels.targets(y, x, first_row)
+
+    def _compared(self, X: Any, y: Any, sample_weight: Any) -> Iterator[tuple[Array, Array, Array]]:
+        """For `score`: each batch's predictions, labels and weights, on the host."""
+        require_aligned(X=X, y=y, sample_weight=sample_weight)
+        head, weights = head_of(self), None
+        if sample_weight is not None:
+            weights = labels.on_host(unsplit(sample_weight))
+        rows, total, X = 0, 0.0, X if head.embedder is None else raw.unmistakable(X)
+        for first_row, batch in raw_batches(X, y):
+            if batch.y is None:
+                raise ValueError("score needs labels: pass y, or batches (x, y)")
+            require_aligned(X=batch.x, y=batch.y)
+            given = batch.y if y is None else y
+            if (zeros := raw.stand_in(batch.x, head.embedder)) is not batch.x:
+                self._labels(batch.y, zeros, first_row, given)
+            found = to_host(head.predict(batch.x, first_row))
+            x = batch.x if containers.is_foreign_array(batch.x) else found
+            true = self._labels(batch.y, x, first_row, given)
+            rows = first_row + len(true)
+            own = np.ones(len(true))
+            if weights is not None:
+                own = weights[first_row:rows] if is_stream(X) else weights
+                own = labels.column("sample_weight", own, x, first_row)
+            total += float(own.sum())
+            yield found, true, own
+        if weights is not None and len(weights) != rows:
+            raise labels.mismatch(rows, "sample_weight", len(weights))
+        if not total:
+            raise ValueError("X has no rows, or their weights sum to zero")
+
     def _adopt(
         self,
         classes: Array | None,
@@ -101,37 +135,13 @@ class LinearClassifier(ClassifierMixin, LinearModel):
 
         With several labels a row, all of them must be right, as in scikit-learn.
         """
-        require_aligned(X=X, y=y, sample_weight=sample_weight)
-        head, weights = head_of(self), None
-        if sample_weight is not None:
-            weights = labels.on_host(unsplit(sample_weight))
         right = total = 0.0
-        rows, X = 0, X if head.embedder is None else raw.unmistakable(X)
-        for first_row, batch in raw_batches(X, y):
-            if batch.y is None:
-                raise ValueError("score needs labels: pass y, or batches (x, y)")
-            require_aligned(X=batch.x, y=batch.y)
-            given = batch.y if y is None else y
-            if (zeros := raw.stand_in(batch.x, head.embedder)) is not batch.x:
-                self._labels(batch.y, zeros, first_row, given)
-            found = to_host(head.predict(batch.x, first_row))
-            x = batch.x if containers.is_foreign_array(batch.x) else found
-            true = self._labels(batch.y, x, first_row, given)
-            rows = first_row + len(true)
-            own = np.ones(len(true))
-            if weights is not None:
-                own = weights[first_row:rows] if is_stream(X) else weights
-                own = labels.column("sample_weight", own, x, first_row)
-            right += float(own @ (found == true).reshape(len(true), -1).all(axis=1))
-            total += float(own.sum())
-        if weights is not None and len(weights) != rows:
-            raise labels.mismatch(rows, "sample_weight", len(weights))
-        if not total:
-            raise ValueError("X has no rows, or their weights sum to zero")
+        for found, true, weights in self._compared(X, y, sample_weight):
+            right += float(weights @ (found == true).reshape(len(true), -1).all(axis=1))
+            total += float(weights.sum())
         return right / total
 
     def _labels(self, y: Any, x: Array, first_row: int, given: Any) -> Array:
-        """`given` is all of `y`, or this batch's, as the caller passed it."""
         if not is_multilabel(self):
             found = labels.column("y", y, x, first_row)
             labels.require_comparable(found, self.classes_)

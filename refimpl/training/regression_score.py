@@ -7,7 +7,8 @@ With e a row's error, and d its target less the model's prediction for an averag
 | error sizes, target sizes     | 1 to the power of two of e, or of d           |
 | absolute errors               | (t, 1 − t), for t = |e|/cap                   |
 | squared errors                | the same, for t = (e/cap)²                    |
-| targets, squared targets      | the same, for (1 + d/cap)/2 and for (d/cap)²  |
+| targets                       | the same, for t = (1 + d/cap)/2               |
+| squared targets               | the same, for ((d − its noisy mean)/cap)²     |
 
 No private figure can follow one wild value. So e and d are first clipped, each to a cap that lies
 past the last size that stands out. Every term then has a norm of at most 1, and a person adds their
@@ -101,17 +102,21 @@ class ErrorScoring(Scoring):
             unknown, r2 = Estimate(math.nan, *[0, math.inf] * 2), [-math.inf, 1] * 2
             figures = {"r2": Estimate(math.nan, *r2), "rmse": unknown, "mae": unknown}
             return {**figures, "largest_error": math.inf}
-        e, d = np.clip(e, -cap, cap) / cap, np.clip(d, -reach, reach) / reach
-        means = self._mean("targets", (1 + d) / 2, 0.12), self._mean("squared targets", d * d, 0.28)
+        z, e = float(-ndtri(ndtr(-self._z) / 3)), np.clip(e, -cap, cap) / cap
+
+        def ends(counts: tuple[Count, Count]) -> Array:
+            return np.array(astuple(share(*counts, z)))
+
+        means = 2 * ends(self._mean("targets", (1 + np.clip(d, -reach, reach) / reach) / 2, 0.08)) - 1
+        mean = float(np.nan_to_num(means[0]))
+        d = np.clip(d - mean * reach, -reach, reach) / reach
+        squares = ends(self._mean("squared targets", d * d, 0.35))
         absolute = self._mean("absolute errors", np.abs(e), 0.2)
         squared = self._mean("squared errors", e * e, 1.0)
 
-        z = float(-ndtri(ndtr(-self._z) / 3))
-        halves, squares, errors = (np.array(astuple(share(*m, z))) for m in (*means, squared))
-        lows, highs = 2 * halves[[0, 1, 1, 3, 3]] - 1, 2 * halves[[0, 2, 2, 4, 4]] - 1
-        is_low = np.array([False, True, False, True, False])
-        shifts = np.where(is_low, np.maximum(highs, -lows), np.clip(0, lows, highs))
-        variances = np.maximum(squares - shifts**2, 0) * (reach / cap) ** 2
+        # The mean square passes the variance by the square of the noisy mean's error.
+        squares[[1, 3]] -= np.max((means[1:].reshape(2, 2) - mean) ** 2, axis=1)
+        errors, variances = ends(squared), np.maximum(squares, 0) * (reach / cap) ** 2
         with np.errstate(divide="ignore", invalid="ignore"):
             r2 = 1 - errors[[0, 2, 1, 4, 3]] / variances
         r2 = np.where(np.isfinite(r2), r2, [math.nan, *[-math.inf, 1] * 2])

@@ -3,6 +3,7 @@
 import os
 from typing import Any, Self
 
+import numpy as np
 from sklearn.base import RegressorMixin
 
 from refimpl import container
@@ -99,6 +100,14 @@ class PrivateRegressor(RegressorMixin, PrivateModel):
             self.link_ = self._fit(settings, given, None, checkpoint, scratch, distributed).link
         return self
 
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """R² on these rows. It carries no noise, so it is not private for them."""
+        from sklearn.metrics import r2_score  # which is slow to load
+
+        parts = zip(*self._compared(X, y, sample_weight), strict=True)
+        found, true, weights = map(np.concatenate, parts)
+        return float(r2_score(true, np.float64(found), sample_weight=weights))
+
     def private_score(
         self,
         X: Any,
@@ -130,6 +139,11 @@ class PrivateRegressor(RegressorMixin, PrivateModel):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, whole or not at all. It holds no seed and no budget."""
         container.write(path, self._contents(_SAVED_SETTINGS))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.regressor_tags.poor_score = True  # on the 200 rows of scikit-learn's checks
+        return tags
 
     def _fill(self, contents: container.Contents) -> None:
         fill_head(self, contents, _SAVED_SETTINGS)
