@@ -224,7 +224,9 @@ def test_nor_does_a_regressors_or_its_scores(library, blobs, data, epsilon, pers
     seed = data.draw(st.integers(0, 99))
     x, _ = blobs(4 * ROWS + person, WIDTH, CLASSES, seed, offset=offset)
     y, wild = np.exp(x[:, 0] - offset, dtype=float), {"allow_nan": False, "allow_infinity": False}
-    x[-person:] = data.draw(arrays(np.float32, (person, WIDTH), elements=st.floats(**wild, width=32)))
+    x[-person:] = data.draw(
+        arrays(np.float32, (person, WIDTH), elements=st.floats(**wild, width=32))
+    )
     y[-person:] = data.draw(arrays(float, person, elements=st.floats(**wild)))
     model = PrivateRegressor(epsilon, random_state=seed)
     shifts(library, model, x, y, person, grouped=person > 1)

@@ -61,7 +61,7 @@ from refimpl.mechanisms.releases import Accountant
 LEAST_SHARE  = 0.001
 COUNT_SHARE  = 0.01
 GRAM_SHARE   = 0.25         # this and the next are parts of what is left
-LINK_SHARES  = 0.05, 0.15
+LINK_SHARES  = 0.08, 0.15
 TABLE_RADIUS = 1.125        # no row of an `Encoding` is longer
 LEARNABLE    = 4.0          # the signal below which only a constant is fitted
 
@@ -78,6 +78,7 @@ EXPLAINED    = 0.5          # of the target's variance: the prior during the rou
 DAMPING      = 0.35         # of the Gram matrix's noise edge, which keeps the rounds stable
 MOMENTUM     = 0.85         # at most
 KNOTS        = 17           # at most, over three deviations of the score either way
+BETTER       = 0.8          # of the straight start's squared error, for the bent one to win
 LEAST_SLOPE  = 0.25         # of the link's mean slope, for what an error is divided by
 FAR          = 64           # gaps between knots: the link goes straight on so far, and is then flat
 # fmt: on
@@ -154,7 +155,10 @@ def fit(rows: Rows, accountant: Accountant, options: Options) -> Regression:
         values, vectors, edge = release_spectrum(rows, sums, accountant, people, share)
         spectrum = Spectrum(values, to_host(vectors).astype(np.float64), edge)
     guess = Sizes(people / 3 * (np.abs(np.arange(OCTAVES) - OCTAVES / 2 + 1) < 2), people)
-    model = Model(np.zeros(rows.width), Link(-1.0, 2.0, np.array([-1.0, 1.0]), np.ones(2)), guess)
+    # The first errors are from the mean, since most targets may equal the median.
+    mean = float(np.mean(np.clip(units.of(target.quantiles(np.arange(0.005, 1, 0.01))), -3, 3)))
+    ends = np.array([-1.0, 1.0])
+    model = Model(np.zeros(rows.width), with_slopes(ends, ends + mean), guess)
     model = release_sizes(sums, accountant, model, share_for(accountant, people / 300, 0.05))
     problem = Problem(sums, accountant, people, length, spectrum, model.sizes.mean_square())
 
@@ -187,8 +191,8 @@ def stages(
 
     def stage(model: Model, share: float) -> Model:
         if count > 1:
-            model = release_sizes(sums, accountant, model, own := share * for_link / 3)
-            share -= own
+            own = min(share_for(accountant, people / 300, 1), share / 15)
+            model, share = release_sizes(sums, accountant, model, own), share - own
         model = release_weights(problem, model, rounds, share * (1 - for_link))
         return release_link(problem, model, knots, share * for_link, measures=count > 1)
 
@@ -202,7 +206,8 @@ def stages(
             own = share_for(accountant, people / 1000, 0.02)
             starts = [release_sizes(sums, accountant, start, own, True) for start in starts]
             clip = max(start.sizes.passed_by(people / 200 + 3) for start in starts)
-            starts = [min(starts, key=lambda start: start.sizes.mean_square(clip))]
+            straight, bent = (start.sizes.mean_square(clip) for start in starts)
+            starts = [starts[bent < BETTER * straight]]
     return starts[0]
 
 
@@ -215,11 +220,13 @@ def share_for(accountant: Accountant, noise: float, most: float) -> float:
     return min(wanted, most * accountant.remaining)
 
 
-def standing_out(counts: Array, noise: float) -> Array:
+def standing_out(counts: Array, noise: float, expected: Array | bool = False) -> Array:
     """The counts that noise cannot explain, and the tails above those. The rest become 0."""
-    kept = counts > STANDS_OUT * noise
+    runs = np.convolve(counts, np.ones(3), "same") / math.sqrt(3)
+    kept = (np.maximum(counts, runs) > STANDS_OUT * noise) & (counts > 2 * noise)
+    kept |= expected & (counts > STANDS_OUT / 2 * noise)
     for i in range(1, len(counts)):
-        kept[i] |= kept[i - 1] and counts[i] > noise
+        kept[i] |= kept[i - 1] and counts[i] > 1.5 * noise
     return np.where(kept, counts, 0.0)
 
 
@@ -265,7 +272,8 @@ def release_sizes(
     """Of e/u′, or of e if `plain`. If no size stands out, the last ones stay."""
     link = model.link._replace(slopes=np.ones_like(model.link.slopes)) if plain else model.link
     counts = accountant.release("error sizes", sums.error_sizes(model.w, link, OCTAVES), 1.0, share)
-    kept = standing_out(counts, noise := accountant.scale(1.0, share))
+    expected = np.cumsum(model.sizes.counts[::-1])[::-1] > 0
+    kept = standing_out(counts, noise := accountant.scale(1.0, share), expected)
     return model._replace(sizes=Sizes(kept, noise)) if kept.any() else model
 
 
@@ -341,7 +349,7 @@ def quantile_link(target: Distribution, units: Units, knots: int, sizes: Sizes) 
     slope = np.sum(bell * values * places) / np.sum(bell * places**2)
     if slope <= 0 or np.sum(bell * (values - mean - slope * places) ** 2) < (slope / 5) ** 2:
         return None
-    return with_slopes(places * slope, values)
+    return with_slopes(places * slope, 0.9 * values + 0.1 * (mean + slope * places))  # never flat
 
 
 def with_slopes(knots: Array, values: Array) -> Link:
@@ -358,12 +366,15 @@ def release_link(problem: Problem, model: Model, count: int, share: float, measu
     if spectrum.vectors is None and deviation:
         cap, own = 2 * math.sqrt(variance), share / 6
         exact = sums.score_sizes(model.w, model.link._replace(first=middle, gap=cap))
-        mean = max(float(accountant.release("score sizes", exact, cap, own)), accountant.scale(cap, own))
+        mean = max(
+            float(accountant.release("score sizes", exact, cap, own)), accountant.scale(cap, own)
+        )
         deviation, share = max(deviation, 1.25 * mean / people), share - own
     knots = middle + places * max(deviation, 1e-4 * math.sqrt(variance))
     model = model._replace(link=with_slopes(knots, np.interp(knots, *model.link.extended(1e6))))
     if measures:
-        model, share = release_sizes(sums, accountant, model, share / 5, True), share * 4 / 5
+        own = min(share_for(accountant, people / 300, 1), share / 3)
+        model, share = release_sizes(sums, accountant, model, own, True), share - own
 
     w, link, sizes = model
     near = accountant.release("near knots", sums.near_knots(w, link), 1.0, share / 4)
@@ -374,7 +385,7 @@ def release_link(problem: Problem, model: Model, count: int, share: float, measu
 
     near = near + (people * bell - near) / (1 + (people * (bell / 2 + 0.01) / doubt) ** 2)
     near, square = np.maximum(near, doubt), sizes.mean_square(clip)
-    size = min(np.ptp(link.values) / np.ptp(places), 2 * math.sqrt(square))
+    size = min(max(np.ptp(link.values) / np.ptp(places), deviation), 2 * math.sqrt(square))
     own = (clip * noise) ** 2 + square * near * 2 / 3
     values = link.values + correction(places, near, errors, own, size, variance / 8)
     lower = np.minimum.accumulate(values[count // 2 :: -1])

@@ -107,7 +107,9 @@ class ErrorScoring(Scoring):
         def ends(counts: tuple[Count, Count]) -> Array:
             return np.array(astuple(share(*counts, z)))
 
-        means = 2 * ends(self._mean("targets", (1 + np.clip(d, -reach, reach) / reach) / 2, 0.08)) - 1
+        means = (
+            2 * ends(self._mean("targets", (1 + np.clip(d, -reach, reach) / reach) / 2, 0.08)) - 1
+        )
         mean = float(np.nan_to_num(means[0]))
         d = np.clip(d - mean * reach, -reach, reach) / reach
         squares = ends(self._mean("squared targets", d * d, 0.35))
