@@ -37,6 +37,8 @@ _COMMANDS = {
     "inspect": {
         "inspect": "Show a model's guarantee and the releases or the ledger behind it, or explain "
         "it in words.",
+    },
+    "verify": {
         "verify": "Check a store against its rows, or an export against signed certificates.",
     },
     "store": {

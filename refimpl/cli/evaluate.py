@@ -18,10 +18,10 @@ from refimpl.cli import options, output, sources
 from refimpl.cli.options import command, flag, one_of, path, section, switch
 from refimpl.dispatch.devices import on_device
 from refimpl.inputs.batches import Batch
+from refimpl.io import saved
 from refimpl.io.selection import MissingColumn, flag_with
-from refimpl.linear.head import head_of
 from refimpl.linear.prediction import Head
-from refimpl.training.evaluation import THRESHOLDS
+from refimpl.training.report import THRESHOLDS
 
 _MAIN = "accuracy", "auc", "r2", "rmse", "mae"
 _CURVES = {
@@ -66,19 +66,13 @@ def evaluate(args: argparse.Namespace) -> None:
         return
     private = ("delta", "budget", "group", "no_group", "thresholds", "plot", "seed")
     options.refuse(args, private, "needs --epsilon")
-    model, head = _open(args)
+    head = saved.head_in(contents := saved.read(args.model), args.backend)
     source = sources.open_data_for(head, args)
+    head.embedder, head.feature_names = sources.embedder_for(head, args), None  # the reader's job
     with on_device(args.backend, args.device):
         figures = _exact_figures(head, source.batches(head.classes, head.width))
-    facts = {**output.exact(figures), **output.guarantee(model)}
+    facts = {**output.exact(figures), **sources.saved_guarantee(contents, head)}
     output.show(args, {**facts, "backend": args.backend})
-
-
-def _open(args: argparse.Namespace) -> tuple[Any, Head]:
-    model = sources.open_model(args.model, args.backend)
-    model.embedder_ = sources.embedder_for(head_of(model), args)
-    warnings.filterwarnings("ignore", "X does not have valid feature names")  # the reader's job
-    return model, head_of(model)
 
 
 def _exact_figures(head: Head, batches: Iterable[Batch]) -> dict[str, float | None]:
@@ -97,9 +91,13 @@ def _exact_figures(head: Head, batches: Iterable[Batch]) -> dict[str, float | No
 
 
 def _evaluate_privately(args: argparse.Namespace) -> None:
+    from refimpl.linear.head import head_of  # with scikit-learn, which exact figures do without
+
     _require_output()
     budget = options.budget(args, paying_for=args.model)
-    model, head = _open(args)
+    head = head_of(model := sources.open_model(args.model, args.backend))
+    model.embedder_ = sources.embedder_for(head, args)
+    warnings.filterwarnings("ignore", "X does not have valid feature names")
     if not hasattr(model, "private_score"):
         raise ValueError(f"{args.model} is a removable model, but --epsilon needs a private one")
     if head.classes is None or head.multilabel:

@@ -1,27 +1,20 @@
-"""`inspect` and `verify`: what a file says of itself, and whether it is true."""
+"""`inspect`: what a file says of itself. Each kind's code is imported when it is needed."""
 
 import argparse
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import refimpl
-from refimpl import Certificate, RemovableClassifier, VerificationError, container
-from refimpl.cli import options, output
-from refimpl.cli.options import command, path, repeated, switch
-from refimpl.explanation import explanation_of, reading_of
-from refimpl.explanation.wording import count, number
+from refimpl import Certificate, container
+from refimpl.cli import options, output, sources
+from refimpl.cli.options import command, switch
 from refimpl.inputs.encoding import Column
-from refimpl.io import onnx
-from refimpl.io.files import read_text
-from refimpl.io.saved import from_contents
+from refimpl.io import saved
 from refimpl.io.selection import listing
-from refimpl.linear.head import is_multilabel
+from refimpl.linear.prediction import Head, hashed_with
 from refimpl.removal import ledger
-from refimpl.removal.certificate import action_of, epsilon_together, fields_of
-from refimpl.removal.certified_model import last_certificate
-from refimpl.removal.updates import private_hash
-from refimpl.training import Release
+from refimpl.removal.certificate import action_of, epsilon_together, fields_of, weights_hash
+from refimpl.training.report import Release
 
 
 @command(
@@ -29,41 +22,51 @@ from refimpl.training import Release
     switch("--explain", "say in plain words who is protected, how strongly, and what is not"),
 )
 def inspect(args: argparse.Namespace) -> None:
-    model: Any
-    if onnx.is_onnx(args.model):
-        model = onnx.read_metadata(args.model)
-        facts = {"kind": model.kind, "format": "ONNX", "format_version": model.version}
-    else:
-        contents = container.read(container.model_file(args.model))
-        model = from_contents(contents, args.model)
-        facts = {"kind": type(model).__name__, "format_version": contents.version}
-    if args.explain and args.json:
-        output.show(args, facts | asdict(explanation_of(model)))
-    elif args.explain:
-        output.say(refimpl.explain(model))
-    elif isinstance(model, onnx.Metadata):
-        output.show(args, facts | _onnx(model))
+    if saved.is_onnx(args.model):
+        from refimpl.io.onnx import read_metadata
+
+        found = read_metadata(args.model)
+        facts = {"kind": found.kind, "format": "ONNX", "format_version": found.version}
+        _explain(args, facts, found) if args.explain else output.show(args, facts | _onnx(found))
+        return
+    contents = container.read(container.model_file(args.model))
+    facts = {"kind": contents.kind, "format_version": contents.version}
+    if contents.kind in ("PrivateClassifier", "PrivateRegressor") and not args.explain:
+        head = saved.head_in(contents)
+        names = [] if head.classes is None else head.classes.tolist()
+        names += hashed_with(head.embedder, head.encoding)
+        facts |= sources.saved_guarantee(contents, head) | _head(head)
+        facts["weights_sha256"] = weights_hash(names, (head.coef, head.intercept))
+        _show_releases(args, facts, saved.report_in(contents).releases)
+        return
+    model = saved.from_contents(contents, args.model)
+    facts["kind"] = type(model).__name__
+    if args.explain:
+        _explain(args, facts, model)
+    elif hasattr(model, "removal_report_"):
+        _show_removable(args, facts, model)
     elif isinstance(model, refimpl.PrivacyEncoder):
         noise = output.local_guarantee(model.trained_for) if model.trained_for else {}
         output.show(args, {**facts, **model.get_config(), **noise})
-    elif isinstance(model, refimpl.CodebookNoise):
-        output.show(args, facts | _codebook(model))
-    elif isinstance(model, RemovableClassifier):
-        _show_removable(args, facts | _head(model), model)
     else:
-        facts |= {**_head(model), "weights_sha256": private_hash(model)}
-        _show_releases(args, facts, model.privacy_report_.releases)
+        output.show(args, facts | _codebook(model))
 
 
-def _head(model: Any) -> dict[str, Any]:
-    encoding = model.encoding_
+def _explain(args: argparse.Namespace, facts: dict[str, Any], model: Any) -> None:
+    from refimpl.explanation import explanation_of
+
+    explanation = explanation_of(model)
+    output.show(args, facts | asdict(explanation)) if args.json else output.say(str(explanation))
+
+
+def _head(head: Head) -> dict[str, Any]:
+    columns = {c.name: _encoded(c) for c in head.encoding.columns} if head.encoding else {}
     return {
-        **output.guarantee(model),
-        "width": model.n_features_in_,
-        **reading_of(model),
-        **({"columns": {c.name: _encoded(c) for c in encoding.columns}} if encoding else {}),
-        **({"classes": model.classes_.tolist()} if hasattr(model, "classes_") else {}),
-        **({"multilabel": True} if is_multilabel(model) else {}),
+        "width": len(columns) or head.width,
+        **head.reading,
+        **({"columns": columns} if columns else {}),
+        **({} if head.classes is None else {"classes": head.classes.tolist()}),
+        **({"multilabel": True} if head.multilabel else {}),
     }
 
 
@@ -74,7 +77,7 @@ def _encoded(column: Column) -> str:
     return " and ".join(kinds) or "unused"
 
 
-def _codebook(noise: refimpl.CodebookNoise) -> dict[str, Any]:
+def _codebook(noise: Any) -> dict[str, Any]:
     noise.epsilon = noise.built_for_  # a loaded one has none, and k depends on it
     size, width = noise.codewords_.shape
     return {
@@ -90,7 +93,7 @@ def _codebook(noise: refimpl.CodebookNoise) -> dict[str, Any]:
     }
 
 
-def _onnx(found: onnx.Metadata) -> dict[str, Any]:
+def _onnx(found: Any) -> dict[str, Any]:
     terms = dict(found.guarantee)
     if terms.get("seeded") is None:  # "none" would read as "no"
         terms.pop("seeded", None)
@@ -103,11 +106,14 @@ def _onnx(found: onnx.Metadata) -> dict[str, Any]:
     }
 
 
-def _show_removable(
-    args: argparse.Namespace, facts: dict[str, Any], model: RemovableClassifier
-) -> None:
+def _show_removable(args: argparse.Namespace, facts: dict[str, Any], model: Any) -> None:
+    from refimpl.linear.head import head_of
+    from refimpl.removal.certified_model import last_certificate
+
     entries, report = getattr(model, "ledger_", ()), model.removal_report_
     facts |= {
+        **output.guarantee(model),
+        **_head(head_of(model)),
         "scope": report.guarantee.scope,
         "holds_rows": bool(entries),
         "weights_sha256": model.weights_sha256(),
@@ -135,6 +141,8 @@ def _entry(entry: Certificate) -> tuple[object, ...]:
 
 
 def _details(entry: Certificate) -> str:
+    from refimpl.explanation.wording import count, number
+
     if entry.action == "publish":
         (model,) = entry.private_models
         return f"private model {model.weights_sha256[:12]}, epsilon {number(model.epsilon)}"
@@ -169,56 +177,3 @@ def _alike(releases: list[Release]) -> tuple[object, ...]:
 def _span(values: list[float]) -> str:
     low, high = f"{min(values):.3g}", f"{max(values):.3g}"
     return low if low == high else f"{low} to {high}"
-
-
-@command(
-    path("store", "MODEL", "a store, or its export"),
-    repeated("--certificate", "FILE", "from `forget --json` or `lookup -o`", type=Path),
-    path("--public-key", "KEY.pub", "whose signature the model and the certificates must have"),
-    options.BACKEND,
-)
-def verify(args: argparse.Namespace) -> None:
-    model = RemovableClassifier.load(args.store, backend=args.backend)
-    entries, report = getattr(model, "ledger_", ()), model.removal_report_
-    if not entries and args.public_key is None:
-        raise ValueError(f"{args.store} was exported; verify its store, or give --public-key")
-    given = [each for file in args.certificate for each in _followed(model, file, args.public_key)]
-    if args.public_key:
-        model.check_records(args.public_key)
-    facts: dict[str, Any] = {"verified": True, "rows_checked": bool(entries) and model.verify()}
-    facts |= {"certificates": len(entries)} if entries else {}
-    facts["certificate_sha256"] = report.certificate_sha256
-    if args.public_key and report.proof:
-        own = vars(report.proof.certificate)
-        facts |= {name: own[name] for name in ("public_key", "store", "number", "time")}
-        facts["follows"] = [certificate.number for certificate in given]
-        facts["forgot"] = [name for certificate in given for name in certificate.ids]
-    if erasures := [certificate for certificate in given if certificate.ids]:
-        facts["erasure_epsilon"] = [_erasure_epsilon(each, entries) for each in erasures]
-    output.show(args, facts)
-
-
-def _followed(model: RemovableClassifier, file: Path, key: Path | None) -> ledger.Ledger:
-    """The file's certificates, once the model is known to follow each."""
-    try:
-        for certificate in (found := ledger.from_text(read_text(file))):
-            model.verify_certificate(certificate, key)
-    except VerificationError as error:
-        raise VerificationError(f"{file}: {error}") from error
-    return found
-
-
-def _erasure_epsilon(erasure: Certificate, entries: ledger.Ledger) -> float | None:
-    """Against whoever has every model from the erasure on, with a note of what that leaves out."""
-    if (place := ledger.place_of(erasure, entries)) is not None:
-        for name in erasure.ids:
-            if back := ledger.returns(entries, name, after=place):
-                output.note(f"{name!r} was forgotten, and came back with certificate {back}")
-        return ledger.erasure_epsilon(entries, place)
-    if erasure.covers_later_models:
-        return erasure.epsilon
-    output.note(
-        f"the epsilon of certificate {erasure.number}, {erasure.epsilon:g}, is for each model "
-        "alone; only the store can tell what they reveal together"
-    )
-    return None

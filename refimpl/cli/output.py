@@ -45,15 +45,25 @@ def say(text: str) -> None:
 
 def guarantee(model: Any) -> dict[str, Any]:
     if hasattr(model, "removal_report_"):
-        terms, weights = model.removal_report_.guarantee, model.removal_report_.class_weight
+        return reported(model.removal_report_)
+    return reported(model.privacy_report_, getattr(model, "class_weight", None), model.encoding_)
+
+
+def reported(report: Any, class_weight: Any = None, encoding: Any = None) -> dict[str, Any]:
+    """A private model's report leaves out its class weights, and whether it takes a table."""
+    if terms := getattr(report, "guarantee", None):
         # Its ε must not be taken for differential privacy of the retained rows.
-        facts = {"guarantee": "removal only", **vars(terms), "class_weight": dict(weights) or None}
-        facts |= {"covers_later_models": terms.covers_later_models, "scope": None}
+        facts = {"guarantee": "removal only", **vars(terms), "scope": None}
+        facts["class_weight"] = dict(report.class_weight) or None
+        facts["covers_later_models"] = terms.covers_later_models
     else:
-        names = "method", "epsilon", "delta", "unit", "seeded", "classes_public", "public_examples"
-        facts = {name: getattr(model.privacy_report_, name) for name in (*names, "backend")}
-        facts["class_weight"] = getattr(model, "class_weight", None) or None
-        facts["encoding_share"] = model.encoding_ and model.privacy_report_.encoding_share
+        names = ["method", "epsilon", "delta", "unit", "seeded"]
+        names += ["classes_public", "public_examples"] * (report.method != "regression")
+        facts = {name: getattr(report, name) for name in (*names, "backend")}
+        facts["class_weight"] = (
+            dict(class_weight) if isinstance(class_weight, list) else class_weight
+        ) or None
+        facts["encoding_share"] = encoding and report.encoding_share
     return {name: value for name, value in facts.items() if value is not None}
 
 

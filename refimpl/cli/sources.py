@@ -7,6 +7,7 @@ from typing import Any
 
 from refimpl.cli import output
 from refimpl.cli.options import flag, path, repeated, switch
+from refimpl.container import Contents
 from refimpl.dispatch.devices import embedder_device
 from refimpl.embedding import DEFAULT_EMBEDDER, Embedder
 from refimpl.io import saved
@@ -121,6 +122,12 @@ def open_model(path: Path, backend: str | None = None) -> Any:
     if (contents := saved.read(path)).kind not in KINDS:
         raise ValueError(f"{path} holds a {contents.kind}, not a classifier or a regressor")
     return saved.from_contents(contents, path, backend)
+
+
+def saved_guarantee(contents: Contents, head: Head) -> dict[str, Any]:
+    """As `output.guarantee`, with no estimator."""
+    weights = contents.sections["config"].get("class_weight")
+    return output.reported(saved.report_in(contents), weights, head.encoding)
 
 
 def open_data_for(

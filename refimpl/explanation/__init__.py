@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-from refimpl.embedding import name_of
 from refimpl.encoder import CodebookNoise, PrivacyEncoder
 from refimpl.explanation import local, private, removal
 from refimpl.explanation.wording import Explanation
@@ -57,17 +56,11 @@ def explanation_of(model: Any) -> Explanation:
             raise ValueError("this codebook has no codewords yet; call fit first")
         return local.explain_codebook(model)
     if isinstance(model, PrivateModel):
-        reading = reading_of(model)  # first, since it refuses a model that is not fitted
+        reading = head_of(model).reading  # first, since it refuses a model that is not fitted
         return private.explain(model.privacy_report_, reading, model.encoding_ is not None)
     if not isinstance(model, RemovableClassifier):
         raise TypeError(f"explain takes a refimpl model or its file, not a {type(model).__name__}")
     model.check_records()
     last, ledger = last_certificate(model), getattr(model, "ledger_", ())
-    seeded, embedder = last.seeded if last else None, reading_of(model).get("embedder")
+    seeded, embedder = last.seeded if last else None, head_of(model).reading.get("embedder")
     return removal.explain(model.removal_report_, ledger, seeded, embedder)
-
-
-def reading_of(model: Any) -> dict[str, Any]:
-    """The roles of its file's columns, and the name of its embedder."""
-    head = head_of(model)
-    return head.columns | ({"embedder": name_of(head.embedder.record_)} if head.embedder else {})

@@ -7,7 +7,7 @@ separator follows from the header alone, so that no row changes how another is r
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from functools import cache, partial
 from pathlib import Path
@@ -25,7 +25,6 @@ from refimpl.inputs.spelling import label_key
 from refimpl.io.cells import Cells, plain
 from refimpl.io.files import Line, Passage, lines_of, partition, read_passages, suffix
 from refimpl.io.selection import BATCH_ROWS, Names, Origin, Selection, fold
-from refimpl_common.threads import Threads
 
 _TOP_LINES = 200
 _MOST_THREADS = 8
@@ -95,7 +94,7 @@ def read(
         return
     limits.check_width(str(path), len(header.names) - len(selection.names))
     yield Cells(Origin(path, []), header.names, pa.nulls, typed=False)
-    lines = range(header.line + header.text.count("\n"), top[0].stop)
+    first = range(header.line + header.text.count("\n"), top[0].stop)
     below = top[1].decode()[header.start + len(header.text) :].encode()
 
     def quickly(lines: range, content: bytes) -> tuple[range, bytes, Cells | None]:
@@ -103,10 +102,16 @@ def read(
         numbers = _numbers(origin, content, header, parser, selection.as_table)
         return lines, content, numbers or _regular(origin, content, header)
 
+    def parse_all() -> Generator[tuple[range, bytes, Cells | None], None, None]:
+        yield quickly(first, below)  # alone, since it shows which columns are the features
+        if (second := next(passages, None)) is not None:
+            from refimpl_common.threads import Threads  # which imports SciPy
+
+            with closing(Threads(_MOST_THREADS)) as threads:
+                yield from threads.map(quickly, itertools.chain([second], passages))
+
     number, left = 0, ""  # a row that may end in the next passage
-    with closing(Threads(_MOST_THREADS)) as threads:
-        # The first passage goes alone, since it shows which columns are the features.
-        parsed = itertools.chain([quickly(lines, below)], threads.map(quickly, passages))
+    with closing(parse_all()) as parsed:
         for lines, content, cells in parsed:
             if left or cells is None:
                 start = number if left else lines.start

@@ -34,7 +34,7 @@ def find_images(path: Path) -> list[Path] | None:
     """Those in a folder, one image, or a glob's. None if the path is that of a list."""
     if not path.is_dir():
         return shards(path) if is_image(path) else None
-    found, others, seen = [], [], dict[str, str]()
+    found, others, seen = list[Path](), list[Path](), dict[str, str]()
     for parent, folders, names in os.walk(path, onerror=reraise, followlinks=True):
         # Images that are read twice would have twice the influence that the guarantee allows.
         if (first := seen.setdefault(os.path.realpath(parent), parent)) != parent:

@@ -67,7 +67,9 @@ def predicted(
                 if threshold is not None:
                     confidence = head.confidence(x).astype(np.float64)
                     unsure = ~(confidence >= threshold)
-                    columns[_LABELS] = np.where(unsure, None, np.array(labels, object)).tolist()
+                    columns[_LABELS] = [
+                        None if no else y for no, y in zip(unsure, labels, strict=True)
+                    ]
                     columns |= {"abstained": unsure, "confidence": confidence}
             yield columns | ({_PROBABILITIES: head.probabilities(x)} if proba else {})
 

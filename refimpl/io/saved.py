@@ -70,6 +70,17 @@ def head_in(contents: container.Contents, backend: str | None = None) -> Head:
     return head
 
 
+def report_in(contents: container.Contents) -> Any:
+    """A model's `privacy_report_` or `removal_report_`, without scikit-learn."""
+    from refimpl.removal import store
+    from refimpl.training.report import PrivacyReport
+
+    with container.reading(contents, contents.kind):
+        if contents.kind == store.KIND:
+            return store.read_report(contents)
+        return PrivacyReport.from_json(contents.sections["report"])
+
+
 def from_contents(
     contents: container.Contents, path: str | os.PathLike[str], backend: str | None = None
 ) -> Any:

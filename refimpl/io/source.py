@@ -133,9 +133,8 @@ class Source:
     def columns(self) -> dict[str, Any]:
         """How the file was read. A model remembers it, for `request_for`."""
         selection, first = self.selection, self.first
-        vector = first.vector_name
-        if first.feature_names is None and len(selection.features or ()) == 1:
-            vector = selection.features and selection.features[0]
+        named = selection.features or ()
+        is_vector = first.feature_names is None and first.texts is None and not selection.images
         role = "target" if selection.answer == "number" else "label"
         columns = {
             role: selection.label or ("label" if self._images else DEFAULT_LABEL),
@@ -143,7 +142,7 @@ class Source:
             "id" if self._for_store else "group": selection.group,
             "images": self.path_column,
             "text": first.texts is not None and selection.texts[0],
-            "features": first.texts is None and not selection.images and vector,
+            "features": is_vector and (named[0] if len(named) == 1 else first.vector_name),
             # These would stop `add`, as they would have stopped the fit.
             "ignored": self._for_store and list(filter(is_index_name, selection.ignore)),
         }

@@ -195,47 +195,49 @@ def _roles(cells: Cells, selection: Selection) -> _Roles:
     roles = _Roles(label, group, keys)
     if not selection.rows:
         return roles
-
     named = (*(selection.features or ()), *selection.texts)
-    is_there = not selection.remembered or all(map(header.matches, named))
-    takes_all = selection.as_table and selection.features is None
-    if not named or not is_there or takes_all:
-        roles.texts = list(map(header.find, selection.texts if takes_all else ()))
-        # An id to ignore may be in the file of labels alone.
-        needed = (n for n in selection.ignore if not (selection.labels_apart and is_index_name(n)))
-        taken = {label, group, *roles.texts, *map(header.find, needed), *range(cells.folders)}
-        others = *selection.label_columns, *selection.ignore, *selection.ignore_if_present
-        taken.update(*map(header.matches, others))
-        free = [i for i, name in enumerate(cells.names) if not (i in taken or name in cells.index)]
-        if takes_all:
-            roles.vectors = dict.fromkeys(i for i in free if _starts_with_vector(cells, i))
-        elif (vector := _only_vector(cells, free)) is not None:
-            return replace(roles, features=[vector], vectors={vector: None}, found=[vector])
-        if takes_all or not named:
-            roles.found = [
-                header.find(cells.names[i]) for i in _found(cells, free, roles, selection)
-            ]
-            roles.features = sorted({*roles.found, *roles.texts})
-            roles.vectors = {i: None for i in roles.vectors if i in roles.found}
+    if selection.as_table and selection.features is None:
+        roles.texts = list(map(header.find, selection.texts))
+        free = _free(cells, header, roles, selection)
+        roles.vectors = dict.fromkeys(i for i in free if _starts_with_vector(cells, i))
+        roles.found = _found(cells, header, free, roles, selection)
+    elif not named or (selection.remembered and not all(map(header.matches, named))):
+        free = _free(cells, header, roles, selection)
+        if (vector := _only_vector(cells, free)) is not None:
+            roles.found, roles.vectors = [vector], {vector: None}
+        elif not named:
+            roles.found = _found(cells, header, free, roles, selection)
+    roles.features = sorted({*roles.found, *roles.texts})
     if not roles.features:
         roles.features = list(dict.fromkeys(map(header.find, named)))
         roles.texts = list(map(header.find, selection.texts))
-        others = [i for i in roles.features if i not in roles.texts]
-        if selection.widths:
-            widths = zip(roles.features, selection.widths, strict=True)
-            roles.vectors = {i: width for i, width in widths if width and i in others}
-        elif len(roles.features) == 1 == len(others):
-            first = cells.first(others[0])
-            is_short = isinstance(first, str) and re.fullmatch(_NAMED_VECTOR, first.strip())
-            is_vector = is_short or _starts_with_vector(cells, others[0])
-            if (is_vector or not selection.as_table) and not is_number(first):
-                roles.vectors = {others[0]: None}
-        elif selection.as_table:
-            roles.vectors = dict.fromkeys(i for i in others if _starts_with_vector(cells, i))
+        roles.vectors = _named_vectors(cells, roles, selection)
     if label in roles.features:
         role = "the text" if label in roles.texts else "a feature"
         raise ValueError(f"column {selection.label!r} cannot be both the label and {role}")
     return roles
+
+
+def _free(cells: Cells, header: Names, roles: _Roles, selection: Selection) -> list[int]:
+    """The columns that have no role yet."""
+    # An id to ignore may be in the file of labels alone.
+    needed = (n for n in selection.ignore if not (selection.labels_apart and is_index_name(n)))
+    taken = {roles.label, roles.group, *roles.texts, *map(header.find, needed)}
+    others = *selection.label_columns, *selection.ignore, *selection.ignore_if_present
+    taken.update(range(cells.folders), *map(header.matches, others))
+    return [i for i, name in enumerate(cells.names) if not (i in taken or name in cells.index)]
+
+
+def _named_vectors(cells: Cells, roles: _Roles, selection: Selection) -> dict[int, int | None]:
+    others = [i for i in roles.features if i not in roles.texts]
+    if selection.widths:
+        widths = zip(roles.features, selection.widths, strict=True)
+        return {i: width for i, width in widths if width and i not in roles.texts}
+    if others and len(roles.features) == 1 and not is_number(first := cells.first(*others)):
+        is_short = isinstance(first, str) and re.fullmatch(_NAMED_VECTOR, first.strip())
+        if is_short or not selection.as_table:
+            return dict.fromkeys(others)
+    return dict.fromkeys(i for i in others if selection.as_table and _starts_with_vector(cells, i))
 
 
 def _starts_with_vector(cells: Cells, i: int) -> bool:
@@ -264,7 +266,9 @@ def _only_vector(cells: Cells, free: list[int]) -> int | None:
     return vector
 
 
-def _found(cells: Cells, free: list[int], roles: _Roles, selection: Selection) -> list[int]:
+def _found(
+    cells: Cells, header: Names, free: list[int], roles: _Roles, selection: Selection
+) -> list[int]:
     """The features among the `free` columns. The header alone decides: the values are private."""
     path, names = cells.origin.path, cells.names
     is_beside = bool(roles.texts or roles.vectors)
@@ -281,7 +285,7 @@ def _found(cells: Cells, free: list[int], roles: _Roles, selection: Selection) -
         selection.require_roles(path, said, is_key_name)
     if said := [name for name in said if selection.for_fit or not is_key_name(name)]:
         _warn(f"left out of the features for their names: {listing(said)}; --features takes any")
-    if not (found := [i for i in free if i not in left_out]) and not is_beside:
+    if not (found := [header.find(names[i]) for i in free if i not in left_out]) and not is_beside:
         raise ValueError(f"{path} has no feature columns")
     limits.check_width(str(path), len(found))
     return found

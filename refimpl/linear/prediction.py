@@ -30,7 +30,7 @@ from refimpl.dispatch import (
     working_dtype,
 )
 from refimpl.dispatch.operations import is_plain
-from refimpl.embedding import Embedder, checked_record
+from refimpl.embedding import Embedder, checked_record, name_of
 from refimpl.inputs import containers, raw
 from refimpl.inputs.batches import is_stream, raw_batches
 from refimpl.inputs.encoding import Encoding
@@ -128,6 +128,13 @@ class Head:
         head = replace(self, feature_names=None, embedder=None, encoding=None)
         head._placed = self._placed
         return head
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """`columns`, and the name of the embedder."""
+        return self.columns | (
+            {"embedder": name_of(self.embedder.record_)} if self.embedder else {}
+        )
 
     @property
     def unit_rows(self) -> bool:

@@ -20,7 +20,7 @@ from refimpl.linear.head import LinearModel, fill_head, head_contents, use_embed
 from refimpl.mechanisms.keys import require_eager
 from refimpl.training.evaluation import PrivateScoreMixin
 from refimpl.training.fit import FitResult, FitSettings, Folder, run
-from refimpl.training.report import PrivacyReport, Release
+from refimpl.training.report import PrivacyReport
 
 KIND = "PrivateClassifier"
 """In its file."""
@@ -299,9 +299,7 @@ class PrivateClassifier(PrivateScoreMixin, PrivateModel):
 def into_model(model: Model, contents: container.Contents) -> Model:
     """Fill an unfitted `model`."""
     with container.reading(contents, model._kind):
-        report = contents.sections["report"]
-        releases = tuple(Release(**release) for release in report["releases"])
-        model.privacy_report_ = PrivacyReport(**{**report, "releases": releases})
+        model.privacy_report_ = PrivacyReport.from_json(contents.sections["report"])
         model._fill(contents)
     return model
 

@@ -22,11 +22,10 @@ from refimpl.mechanisms.releases import Accountant
 from refimpl.training.delta import CountingAccountant, Target, default_delta
 from refimpl.training.embedded import rows_to_score
 from refimpl.training.noise_source import NoiseSource, arrange_payment
-from refimpl.training.report import PrivateScore
+from refimpl.training.report import THRESHOLDS, PrivateScore
 from refimpl.training.score_tables import Outcomes, Scoring
 from refimpl_common import chunks
 
-THRESHOLDS = (0.5, 0.7, 0.9)
 MAX_THRESHOLDS = 100
 _FIRST_STREAM = 2**31
 """Past every fit's, so that a fit and an evaluation with one seed share no noise."""

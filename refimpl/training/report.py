@@ -3,12 +3,14 @@
 import math
 import os
 from dataclasses import astuple, dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from refimpl import plots
 from refimpl.mechanisms.releases import Release as Release
+
+THRESHOLDS = (0.5, 0.7, 0.9)
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,10 @@ class PrivacyReport:
     """How many public examples descent started from: 0 if it did not need or trust them."""
     backend: str | None = field(default=None, compare=False)
     """What the fit ran on, such as "cpu (AVX2)". None if it was trained before format version 3."""
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> Self:
+        return cls(**{**record, "releases": tuple(Release(**each) for each in record["releases"])})
 
     @property
     def encoding_share(self) -> float:

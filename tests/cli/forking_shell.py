@@ -23,9 +23,11 @@ sys.exit(line.recv(1)[0])
 
 with redirect_stdout(io.StringIO()):
     main(["demo"])  # which loads the compiled kernels
+    import refimpl.cli.evaluate
     import refimpl.cli.inspect
     import refimpl.cli.predict
-    import refimpl.cli.store  # noqa: F401
+    import refimpl.cli.store
+    import refimpl.explanation  # noqa: F401
 
 ours, theirs = socket.socketpair()
 client = shlex.join([sys.executable, "-S", "-c", CLIENT, str(theirs.fileno())])
