@@ -70,7 +70,7 @@ REACH        = 1.5          # typical rows: a longer one counts for less
 OCTAVES      = 48           # of the errors' sizes, round the target's spread
 STANDS_OUT   = 5.0          # noise scales, for a count with none beside it
 CLIPPED      = 3.0, 0.4     # of the people: times the noise in a score over the clip, and at most
-LEAST_CLIP   = 0.5          # of the errors' root mean square, or a spike would be all that is seen
+LEAST_CLIP   = 0.5          # of the errors' root mean square, and more with more stages
 
 STAGES       = 4
 ROUNDS       = 24           # of one stage, and fewer in each of several
@@ -78,7 +78,7 @@ EXPLAINED    = 0.5          # of the target's variance: the prior during the rou
 DAMPING      = 0.35         # of the Gram matrix's noise edge, which keeps the rounds stable
 MOMENTUM     = 0.85         # at most
 KNOTS        = 17           # at most, over three deviations of the score either way
-BETTER       = 0.8          # of the straight start's squared error, for the bent one to win
+BETTER       = 0.9          # of the straight start's squared error, for the bent one to win
 LEAST_SLOPE  = 0.25         # of the link's mean slope, for what an error is divided by
 FAR          = 64           # gaps between knots: the link goes straight on so far, and is then flat
 # fmt: on
@@ -182,22 +182,26 @@ def stages(
     """Each starts where the last ended, with a narrower clip and a better link. Only a strong
     signal can afford more than one. `strength` is the people over the least noise on their count.
     """
-    sums, accountant, people, *_ = problem
+    sums, accountant, people, _, spectrum, _ = problem
     width = len(model.w)
     count = int(np.clip(math.log(strength / width / 1.5, 3), 1, STAGES))
-    rounds = options.steps or int(min(2 * strength**0.5 / width**0.25, ROUNDS / math.sqrt(count)))
+    hidden = spectrum.edge * width / people  # the noise in the Gram matrix, which slows the rounds
+    most = min(2 * strength**0.5 / width**0.25, ROUNDS / math.sqrt(count))
+    rounds = options.steps or int(min(3 + 6 * math.sqrt(hidden), most))
     knots = min(3 + 2 * int(max(math.sqrt(strength) / 10 - 1, 0)), KNOTS)
     for_link = float(np.clip(25 / strength, *LINK_SHARES))
+
+    least_clip = LEAST_CLIP * max(count - 1, 1)
 
     def stage(model: Model, share: float) -> Model:
         if count > 1:
             own = min(share_for(accountant, people / 300, 1), share / 15)
             model, share = release_sizes(sums, accountant, model, own), share - own
-        model = release_weights(problem, model, rounds, share * (1 - for_link))
+        model = release_weights(problem, model, rounds, share * (1 - for_link), least_clip)
         return release_link(problem, model, knots, share * for_link, measures=count > 1)
 
     # Stages bend the link slowly, as the weights make up for it. So a skewed target has two starts.
-    curved = count > 1 and quantile_link(target, units, knots, model.sizes)
+    curved = count > 1 and knots > 5 and quantile_link(target, units, knots, model.sizes)
     starts = [model, model._replace(link=curved)] if curved else [model]
     for left in options.track(range(count, 0, -1)):
         share = accountant.remaining / (left + 1 + len(starts) if left > 1 else 1)
@@ -285,7 +289,9 @@ def turned(problem: Problem, v: Array, back: bool = False) -> Array:
     return v if vectors is None else product(v[None, :], vectors.T if back else vectors)[0]
 
 
-def release_weights(problem: Problem, model: Model, rounds: int, share: float) -> Model:
+def release_weights(
+    problem: Problem, model: Model, rounds: int, share: float, least_clip: float
+) -> Model:
     sums, accountant, people, length, (values, vectors, edge), variance = problem
     sizes, noise = model.sizes, accountant.scale(1.0, share)
     hopes = values + min(edge / 4, people / len(values))  # noise hides the small eigenvalues
@@ -298,7 +304,7 @@ def release_weights(problem: Problem, model: Model, rounds: int, share: float) -
     ridge = noise_at(sizes.passed_by(people / 10)) / (hopes * EXPLAINED * variance)
     harm = noise * math.sqrt(np.sum(values / (values + ridge) ** 2) / people)
     clipped = min(CLIPPED[0] * harm + 5 / people, CLIPPED[1])
-    clip = max(sizes.passed_by(clipped * people), LEAST_CLIP * math.sqrt(sizes.mean_square()))
+    clip = max(sizes.passed_by(clipped * people), least_clip * math.sqrt(sizes.mean_square()))
 
     ridge = noise_at(clip) / (hopes * EXPLAINED * variance * (1 - clipped))
     curvature = values + ridge + DAMPING * edge
