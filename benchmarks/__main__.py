@@ -35,6 +35,8 @@ SECTIONS = {
     "embed-images": "embedding.images",
     "tables": "tables.accuracy",
     "tables-time": "tables.speed",
+    "regression": "regression.accuracy",
+    "regression-time": "regression.speed",
     "million": "scale.million_rows",
     "forget": "removal.speed",
     "forget-squared": "removal.squared_speed",
