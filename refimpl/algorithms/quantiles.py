@@ -17,13 +17,14 @@ post-processing. A part's first value has a bin of its own, since whole numbers 
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from refimpl.algorithms.rows import Rows
+from refimpl.algorithms.rows import Cells
 from refimpl.dispatch import Array
 from refimpl.inputs.encoding import LARGEST
+from refimpl.mechanisms.exact_sum import ExactSum
 from refimpl.mechanisms.releases import Accountant
 
 # fmt: off
@@ -38,6 +39,15 @@ Read: TypeAlias = Callable[[Any, Array, int], tuple[Array, Array | int]]
 """`read(x, y, j)`: column j as float64, and its categories' hashes, as `Table.column` has them."""
 Bins: TypeAlias = Callable[[Any, Array, int], Array]
 """`bins(x, y, j)`: each row's bin in the histogram j, from that row alone."""
+
+
+class Counted(Protocol):
+    """As much of `Rows` as counting takes."""
+
+    classes: int
+
+    def count(self) -> ExactSum: ...
+    def histogram(self, cells: Cells, size: int, most: int = 1) -> ExactSum: ...
 
 
 class Distribution(NamedTuple):
@@ -74,7 +84,7 @@ class Distribution(NamedTuple):
 
 
 def release_histograms(
-    rows: Rows, accountant: Accountant, name: str, bins: Bins, sizes: dict[int, int], noise: float
+    rows: Counted, accountant: Accountant, name: str, bins: Bins, sizes: dict[int, int], noise: float
 ) -> dict[int, Array]:
     """For each j of `sizes` a histogram of that many bins, with noise of this scale."""
     starts = np.cumsum([0, *sizes.values()])
@@ -95,7 +105,7 @@ def cost(accountant: Accountant, histograms: int, noise: float) -> float:
 
 
 def release_distributions(
-    rows: Rows,
+    rows: Counted,
     accountant: Accountant,
     name: str,
     read: Read,

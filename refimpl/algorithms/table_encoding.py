@@ -14,8 +14,8 @@ choice depends on those and on earlier releases alone. With c histograms in a re
 | column relevance  | its class, and its part of the column | √c          | unless the signal is low |
 
 A person adds their rows' mean, in integers: see `cell_counts`. The shares follow from the signal
-s = nμ/√columns, and add up to less than 1/2. No category's name is released, and a hash stands out
-only if many people have it. The others share features, where the fit can still learn from them.
+s = nμ/√columns, and leave over half of μ² to a fit. No category's name is released, and a hash
+stands out only if many have it. The others share features, where the fit can still learn from them.
 """
 
 import math
@@ -26,15 +26,17 @@ import numpy as np
 
 from refimpl.algorithms.quantiles import (
     SURE,
+    Counted,
     Distribution,
     cost,
     release_distributions,
     release_histograms,
 )
-from refimpl.algorithms.rows import Rows
+from refimpl.algorithms.rows import Cells
 from refimpl.dispatch import Array
 from refimpl.inputs.encoding import HASHES, LARGEST, Column, Encoding, even_shares
-from refimpl.inputs.tables import Name, Schema, as_table
+from refimpl.inputs.tables import Name, Schema, Table, as_table
+from refimpl.mechanisms.exact_sum import PERSON, ExactSum, cell_counts
 from refimpl.mechanisms.releases import Accountant
 
 # fmt: off
@@ -42,6 +44,7 @@ COUNT_SHARE  = 0.002
 VOTE_SHARE   = 0.03          # of a second vote, if the first was close
 ROUND_SHARE  = 10, 0.005     # of a histogram of every column: the first over s, plus the second
 MOST_SHARES  = 0.12, 0.42    # of one such round, and of them all
+ALONE        = 0.2, 0.96     # the same, if no fit follows
 RAMPS        = 3.5, 16       # a column has √s over the first, and at most the second
 TAILS        = 0.005, 0.2    # the least and the most people beyond an end knot
 SHARED       = 8, 512        # features for a column's other categories, at least and at most
@@ -53,26 +56,49 @@ TINY         = 30            # times smaller than a row's largest entry
 # fmt: on
 
 
+class WholeTable:
+    """The rows of one table, to be counted. A fit's `Rows` add streams and workers."""
+
+    def __init__(
+        self, table: Table, labels: Array, classes: int, groups: Array | None = None
+    ) -> None:
+        """`labels` are indices, a matrix of zeros and ones, or with one class a numeric target."""
+        self._table, self._labels, self.classes, self._sizes = table, labels, classes, None
+        if groups is not None:
+            _, people, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+            self._sizes = sizes[people]
+
+    def count(self) -> ExactSum:
+        return self.histogram(lambda x, _: np.zeros(len(x), np.int64), 1)
+
+    def histogram(self, cells: Cells, size: int, most: int = 1) -> ExactSum:
+        counts = cell_counts(cells(self._table, self._labels), size, self._sizes)
+        return ExactSum(counts.copy, (size,), PERSON * math.sqrt(most), np.zeros(0))
+
+
 def release_encoding(
-    rows: Rows,
+    rows: Counted,
     accountant: Accountant,
     schema: Schema,
     declared: dict[Name, Column],
     may_be_vectors: bool = False,
+    alone: bool = False,
 ) -> Encoding | None:
     """`rows` hold `Table`s or matrices, and `declared` comes from `declarations`.
 
-    With `may_be_vectors`, it is None if the rows look like vectors.
+    With `may_be_vectors`, it is None if the rows look like vectors. `alone` says that no fit
+    follows on this accountant, so that nearly all of its μ may go here.
     """
     if may_be_vectors:
         people, is_table = release_votes(rows, accountant)
         if not is_table:
             return None
     else:
-        people = float(accountant.release("count", rows.count(), 1.0, COUNT_SHARE))
+        people = float(accountant.release("count", rows.count(), 1.0, COUNT_SHARE).sum())
     people, plain = max(people, accountant.scale(1.0, COUNT_SHARE)), schema.plain
     signal = people * accountant.mu / math.sqrt(len(plain) or 1)
     share = min(ROUND_SHARE[0] / signal + ROUND_SHARE[1], MOST_SHARES[0])
+    share, most = ALONE if alone else (share, MOST_SHARES[1])
     noise = accountant.scale(math.sqrt(len(plain) or 1), share)
     ramps = math.sqrt(signal / math.sqrt(max(rows.classes - 1, 1))) / RAMPS[0]
     ramps = int(np.clip(ramps, 1, RAMPS[1]))
@@ -81,7 +107,7 @@ def release_encoding(
     unknown = [j for j, name in enumerate(plain) if name not in declared]
     weighs = is_mixed or (len(unknown) > 0 and len(plain) > 1 and signal > WEIGHED)
     # A numeric target is the column −1, since relevance needs classes.
-    places, rounds = unknown + [-1] * (weighs and is_numeric), MOST_SHARES[1] / share - weighs
+    places, rounds = unknown + [-1] * (weighs and is_numeric), most / share - weighs
     found = release_numbers(rows, accountant, places, people, noise * (1 + is_mixed / 2), rounds)
 
     columns = {name: column.over_bounds(ramps) for name, column in declared.items()}
@@ -103,7 +129,7 @@ def release_encoding(
     return Encoding.weighted([columns[name] for name in shares], shares.values())
 
 
-def release_votes(rows: Rows, accountant: Accountant) -> tuple[float, bool]:
+def release_votes(rows: Counted, accountant: Accountant) -> tuple[float, bool]:
     """The noisy number of people, and whether their rows are surely a table's."""
 
     def vote(share: float) -> Array:
@@ -122,23 +148,26 @@ def kinds_of_row(x: Array) -> Array:
 
     A vector's entries have both signs or some zeros, and are of like sizes.
     """
-    sizes, width = np.abs(x), x.shape[1]
-    peaks = sizes.max(axis=1, keepdims=True)
-    zeros = np.count_nonzero(sizes == 0, axis=1)
+    width = x.shape[1]
+    if len(x) > (step := max(2**17 // width, 1)):  # so that a block stays in the cache
+        return np.concatenate([kinds_of_row(x[i : i + step]) for i in range(0, len(x), step)])
+    entries = np.ascontiguousarray(x.T)
+    peaks = (sizes := np.abs(entries)).max(axis=0)
+    zeros = np.sum(sizes == 0, axis=0, dtype=np.int32)
 
     def under(ratio: float) -> Array:
-        return np.count_nonzero(sizes < peaks / ratio, axis=1) - zeros
+        return np.sum(sizes < peaks / ratio, axis=0, dtype=np.int32) - zeros
 
     unlike = (2 * under(TINY) >= np.maximum(width - zeros, 1)) | (width == 1)
     if width <= FEW:
-        unlike |= x.min(axis=1) > 0
+        unlike |= entries.min(axis=0) > 0
     if width < 2 * TINY:  # among more entries, one is tiny by chance
         unlike |= under(TINY * width) > 0
-    return np.where(np.isnan(peaks[:, 0]), 2, unlike)
+    return np.where(np.isnan(peaks), 2, unlike)
 
 
 def release_numbers(
-    rows: Rows,
+    rows: Counted,
     accountant: Accountant,
     places: list[int],
     people: float,
@@ -179,7 +208,7 @@ def with_knots(name: Name, found: Distribution, ramps: int, with_tails: bool) ->
 
 
 def release_categories(
-    rows: Rows, accountant: Accountant, found: dict[int, Distribution]
+    rows: Counted, accountant: Accountant, found: dict[int, Distribution]
 ) -> dict[int, tuple[tuple[int, ...], int]]:
     """For each column with categories, its common hashes, and the features for all the others."""
     if not (sizes := {j: HASHES + 1 for j, own in found.items() if own.has_categories and j >= 0}):
@@ -201,7 +230,7 @@ def release_categories(
 
 
 def release_relevance(
-    rows: Rows,
+    rows: Counted,
     accountant: Accountant,
     columns: list[Column],
     target: Distribution | None,
