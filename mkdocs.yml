@@ -33,6 +33,7 @@ nav:
       - a-month.md
   - How to:
       - training.md
+      - tables.md
       - embedding.md
       - budget.md
       - scale.md

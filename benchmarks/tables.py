@@ -22,7 +22,9 @@ Split = tuple[Any, Any, Any, Any]
 
 def accuracy(setup: Setup) -> None:
     adult = _adult(setup)
-    rescaled = [x.assign(age=x.age * 1000, gain=x.pop("capital-gain") / 1000) for x in _copies(adult)]
+    rescaled = [
+        x.assign(age=x.age * 1000, gain=x.pop("capital-gain") / 1000) for x in _copies(adult)
+    ]
     cases: list[tuple[str, float, Callable[[int], Split]]] = [
         ("Adult, AUC", 1, lambda _: adult),
         ("Adult with two columns rescaled, AUC", 1, lambda _: (*rescaled, *adult[2:])),

@@ -19,7 +19,9 @@ WILD = st.one_of(
     st.integers(-(10**400), 10**400),
     st.text(max_size=5),
     st.datetimes(),
-    st.sampled_from([None, True, SECRET, "1e999", [1.0, 2.0], {}, decimal.Decimal("sNaN"), b"\xff"]),
+    st.sampled_from(
+        [None, True, SECRET, "1e999", [1.0, 2.0], {}, decimal.Decimal("sNaN"), b"\xff"]
+    ),
 )
 
 
@@ -47,7 +49,7 @@ def observe(model, x, y, groups, replay=None):
 
 @pytest.mark.parametrize("is_numeric", [False, True])
 @pytest.mark.parametrize("named", [True, False])
-@settings(max_examples=max(settings.default.max_examples // 12, 2))
+@settings(max_examples=max(settings.default.max_examples // 12, 3))
 @given(data=st.data(), size=st.sampled_from([0, 1, 5]), epsilon=st.sampled_from([3, 300]))
 def test_no_release_moves_by_more_than_its_sensitivity(is_numeric, named, data, size, epsilon):
     """A size of 0 stands for one more row in a fit without groups."""
@@ -82,7 +84,9 @@ def test_each_sum_is_that_of_its_parts_and_a_person_reaches_its_bound(grouped):
         return observe(model, x[rows], y[rows], owners[rows] if grouped else None, replay)
 
     whole = sums(owners >= 0)
-    for both, one, rest in zip(whole, sums(owners == 0, whole), sums(owners > 0, whole), strict=True):
+    for both, one, rest in zip(
+        whole, sums(owners == 0, whole), sums(owners > 0, whole), strict=True
+    ):
         np.testing.assert_array_equal(both.exact, one.exact + rest.exact, both.name)
         if both.name.startswith("column"):
             assert np.linalg.norm(one.exact) == pytest.approx(one.bound)

@@ -84,7 +84,12 @@ class Distribution(NamedTuple):
 
 
 def release_histograms(
-    rows: Counted, accountant: Accountant, name: str, bins: Bins, sizes: dict[int, int], noise: float
+    rows: Counted,
+    accountant: Accountant,
+    name: str,
+    bins: Bins,
+    sizes: dict[int, int],
+    noise: float,
 ) -> dict[int, Array]:
     """For each j of `sizes` a histogram of that many bins, with noise of this scale."""
     starts = np.cumsum([0, *sizes.values()])

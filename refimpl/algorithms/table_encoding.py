@@ -146,7 +146,7 @@ def release_votes(rows: Counted, accountant: Accountant) -> tuple[float, bool]:
 def kinds_of_row(x: Array) -> Array:
     """0 for a row that is like a vector, 1 for one that is not, and 2 if a cell is no number.
 
-    A vector's entries have both signs or some zeros, and are of like sizes.
+    A vector's entries are of like sizes. If they are few, they have both signs.
     """
     width = x.shape[1]
     if len(x) > (step := max(2**17 // width, 1)):  # so that a block stays in the cache
@@ -160,7 +160,7 @@ def kinds_of_row(x: Array) -> Array:
 
     unlike = (2 * under(TINY) >= np.maximum(width - zeros, 1)) | (width == 1)
     if width <= FEW:
-        unlike |= entries.min(axis=0) > 0
+        unlike |= entries.min(axis=0) >= 0
     if width < 2 * TINY:  # among more entries, one is tiny by chance
         unlike |= under(TINY * width) > 0
     return np.where(np.isnan(peaks), 2, unlike)

@@ -64,7 +64,9 @@ class TableReader:
             return {"kind": "either" if x.shape[1] < NARROW else "vectors", "shape": None}
         is_few = x.schema.is_named and x.shape[1] < FEW_NAMES
         if not (self._is_declared or x.vectors or is_few):
-            return {"kind": "either", "shape": None} | ({"dtype": "float32"} if self._is_single else {})
+            return {"kind": "either", "shape": None} | (
+                {"dtype": "float32"} if self._is_single else {}
+            )
         return {"kind": "table", "shape": [list(part) for part in x.schema], "dtype": "float32"}
 
     def _as_matrix(self, X: Any, first_row: int) -> Array | None:

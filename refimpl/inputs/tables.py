@@ -162,7 +162,9 @@ def read(X: Any, schema: Schema | None = None, embed: Embed | None = None) -> Ta
         columns = dict(zip(schema.names, columns.values(), strict=True))
     require_columns(schema.names, columns, "the model needs")
     plain, count = schema.plain, len(next(iter(columns.values())))
-    kinds = {str(c.dtype if hasattr(c, "dtype") else c.type) for c in map(columns.__getitem__, plain)}
+    kinds = {
+        str(c.dtype if hasattr(c, "dtype") else c.type) for c in map(columns.__getitem__, plain)
+    }
     is_single = kinds <= {"float32", "float16", "float", "halffloat", "bool"}
     numbers = np.empty((count, len(plain)), np.float32 if is_single else np.float64, order="F")
     table = Table(schema, numbers)
@@ -393,7 +395,9 @@ def _usual_width(values: Any) -> int:
     elif _is_arrow_text(values):
         import pyarrow.compute as pc
 
-        cells = (texts := values.cast("large_string")).filter(pc.starts_with(texts, "[")).to_pylist()
+        cells = (
+            (texts := values.cast("large_string")).filter(pc.starts_with(texts, "[")).to_pylist()
+        )
     else:
         cells = _lists(values) if "list" in str(values.type) else []
     maybe = (c for c in cells if (c[:1] == "[" if isinstance(c, str) else _has_items(c)))

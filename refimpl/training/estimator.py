@@ -201,7 +201,6 @@ class PrivateClassifier(PrivateScoreMixin, PrivateModel):
         progress: bool = False,
         columns: Any = None,
         text: Any = None,
-        check_scales: bool = True,
     ) -> None:
         self.epsilon = epsilon
         self.delta = delta
@@ -218,7 +217,6 @@ class PrivateClassifier(PrivateScoreMixin, PrivateModel):
         self.progress = progress
         self.columns = columns
         self.text = text
-        self.check_scales = check_scales
 
     def fit(
         self,
