@@ -63,7 +63,7 @@ class Values(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         rise, start, length = self.ramps.unbind()
-        shares = ((self.line(input.to(rise.dtype)) - start) / length).clamp(0, 1)
+        shares: Tensor = ((self.line(input.to(rise.dtype)) - start) / length).clamp(0, 1)
         return (shares * rise).sum(dim=-1) + self.least
 
 

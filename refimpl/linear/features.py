@@ -57,7 +57,7 @@ class Features(NamedTuple):
             at += column.width or 1
         found.append((0, 0, 0, 0, CONSTANT, 0, CONSTANT))
         source, *others = np.array(found, np.float64).T.copy()
-        return cls(source.astype(np.int64), *others, vectors)  # type: ignore[call-arg, arg-type]
+        return cls(source.astype(np.int64), *others, vectors)  # type: ignore[call-arg]
 
     def rows(self, x: Array) -> Array:
         """For a table with no vectors, in the array type and dtype of `x`."""

@@ -20,7 +20,7 @@ from refimpl.linear.prediction import Head, hashed_with
 
 
 class LinearModel(BaseEstimator):
-    """A regressor has no `classes_`, a vector for `coef_`, a scalar for `intercept_`, and `link_`."""
+    """A regressor has a vector `coef_`, a scalar `intercept_` and a `link_`, and no `classes_`."""
 
     backend: str | None
     coef_: Array
@@ -195,13 +195,9 @@ def is_multilabel(model: LinearModel) -> bool:
     return getattr(model, "multilabel_", False)
 
 
-def class_scores(model: LinearModel, X: Any) -> Array:
-    return head_of(model).scores(X)
-
-
 def file_columns(model: LinearModel) -> dict[str, Any]:
     """How the command line turned a file's columns into rows and labels. Update it in place."""
-    columns: dict[str, Any] = vars(model).setdefault("_columns", {})
+    columns: dict[str, Any] = model.__dict__.setdefault("_columns", {})
     return columns
 
 

@@ -138,7 +138,7 @@ def _fits_float32(column: Column) -> bool:
     declared = [tables.read_cell(name)[0] for name in column.categories if name]
     knots = np.array(column.knots)
     with np.errstate(over="ignore"):
-        is_exact = np.array_equal(np.float32(declared), declared)
+        is_exact = np.array_equal(np.array(declared, np.float32), declared)
         errors = np.abs(np.spacing(knots.astype(np.float32)))
     return is_exact and bool(np.all(np.maximum(errors[1:], errors[:-1]) < 1e-4 * np.diff(knots)))
 

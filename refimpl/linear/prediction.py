@@ -43,6 +43,7 @@ from refimpl_common import chunks
 
 KINDS = ("PrivateClassifier", "PrivateRegressor", "RemovableClassifier")
 Finish = Callable[[Array], Array]
+_FEW_CLASSES = 16
 _FEW = 32  # rows, for which taking all the columns at once is quicker than one at a time
 
 
@@ -323,28 +324,32 @@ class Head:
         xp, is_traced = array_namespace(probe), under_tracer(probe)
         coef, intercept = self._beside(probe, lead, is_traced)
 
+        def product(block: Array) -> Array:
+            # A sum or a maximum over a few neighbours is slow, so few classes each get a line.
+            return (coef @ block.mT).mT if coef.shape[0] <= _FEW_CLASSES else block @ coef.mT
+
         def of_block(block: Array) -> Array:
-            # A class's scores lie side by side, so that sums and maxima run along the rows.
             block = read(block)
             with np.errstate(all="ignore"):
                 squares = None if is_traced else xp.vecdot(block, block)
             if squares is not None and xp.all((squares > 2.0**-80) & (squares < 2.0**80)):
-                scores = coef @ block.mT
+                scores = product(block)
                 if self.unit_rows:  # which spares a scaled copy of the block
-                    scores *= safely_below(1.0, block) / xp.sqrt(squares)
+                    scores *= (safely_below(1.0, block) / xp.sqrt(squares))[:, None]
             else:
                 if not (is_traced or xp.all(xp.isfinite(block))):
                     if not self._takes_gaps:
                         require_finite("X", x, first)
                     block = as_vectors(block)
-                scores = coef @ (unit_rows(block) if self.unit_rows else block).mT
+                scores = product(unit_rows(block) if self.unit_rows else block)
             scores += intercept
-            return finish(scores.mT)
+            return finish(scores)
 
         if x.shape[0] == 1:
             return of_block(x)
-        entries = max(x.shape[1], 4 * coef.shape[0])  # a softmax copies the scores
-        result = chunks.map_rows(of_block, x, chunks.block_rows(entries, probe, scale=1 / 2))
+        # A softmax copies the scores. BLAS's threads gain little on smaller blocks.
+        entries = max(x.shape[1], 4 * coef.shape[0], 128)
+        result = chunks.map_rows(of_block, x, chunks.block_rows(entries, probe, scale=3))
         return xp.reshape(xp.reshape(result, (-1,)), result.shape)  # row after row
 
     def _beside(self, like: Array, lead: bool, is_traced: bool) -> tuple[Array, Array]:
@@ -352,9 +357,9 @@ class Head:
         placed = self._placed.get(key) or [beside(part, like) for part in self.weights()]
         if not is_traced:  # a tracer's arrays must not be reused
             self._placed[key] = placed
-        coef, intercept = placed[0], placed[1][:, None]
+        coef, intercept = placed
         if lead:  # one product in place of two
-            return coef[1:, :] - coef[:1, :], intercept[1:, :] - intercept[:1, :]
+            return coef[1:, :] - coef[:1, :], intercept[1:] - intercept[:1]
         return coef, intercept
 
 
