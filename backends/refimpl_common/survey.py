@@ -17,9 +17,11 @@ from refimpl.inputs.labels import class_indices, classes_for, classes_in, joined
 from refimpl.inputs.reading import as_vectors
 from refimpl.inputs.sparse import expanded
 from refimpl.mechanisms.exact_sum import PERSON, ExactSum, cell_counts
+from refimpl_common import chunks
 from refimpl_common.sources import Source
 
 _FIRST_ROWS, _FEWEST_ROWS, _FIRST_ENTRIES = 256, 8, 2**18
+_AMPLE_ROWS = 2**13  # whose cells outweigh the counts that they are added to
 
 
 @dataclass
@@ -60,7 +62,7 @@ class Survey:
         return len(self.group_sizes) or self.all_rows
 
     def sizes(self, groups: Array) -> Array:
-        """For each row, its person's rows on all workers. A source that has changed raises later."""
+        """For each row, its person's rows on all workers. A changed source raises later."""
         names = (self.aliases.get(name, name) for name in groups.tolist())
         return np.fromiter((self.group_sizes[name] or 1 for name in names), np.int64, len(groups))
 
@@ -131,9 +133,11 @@ def histogram(
     def take() -> Array:
         counts = np.zeros(math.prod(shape), np.int64)
         for source in sources:
-            for _, batch in source.batches():
-                sizes = None if batch.groups is None else survey.sizes(batch.groups)
-                counts += cell_counts(cells(batch), len(counts), sizes)
+            for _, whole in source.batches():
+                spans = chunks.spans(whole.x.shape[0], chunks.block_rows(most, least=_AMPLE_ROWS))
+                for batch in map(whole.rows, spans) if most > 1 else [whole]:
+                    sizes = None if batch.groups is None else survey.sizes(batch.groups)
+                    counts += cell_counts(cells(batch), len(counts), sizes)
         return counts.reshape(shape)
 
     return ExactSum(take, shape, PERSON * math.sqrt(most), np.zeros(0))

@@ -4,14 +4,14 @@ It is refimpl's own, so this file is its definition. It is μ-GDP for adding or 
 within the accountant's μ. The table's `Schema`, the declarations and the classes are public. Every
 choice depends on those and on earlier releases alone. With c histograms in a release:
 
-| release           | a row adds 1, in each histogram, to   | sensitivity | made                     |
-|-------------------|---------------------------------------|-------------|--------------------------|
-| column kinds      | like a vector, unlike, or not numbers | 1           | if it may be vectors     |
-| count             | the one bin                           | 1           | otherwise                |
-| column sizes      | see `quantiles.py`                    | √c          | for undeclared columns   |
-| column quantiles  | see `quantiles.py`                    | √c          | for those with numbers   |
-| column categories | its category's hash, modulo 2¹⁴       | √c          | for those with any       |
-| column relevance  | its class, and its part of the column | √c          | unless the signal is low |
+| release           | a row adds 1, in each histogram, to   | sensitivity | made                   |
+|-------------------|---------------------------------------|-------------|------------------------|
+| column kinds      | like a vector, unlike, or not numbers | 1           | if it may be vectors   |
+| count             | the one bin                           | 1           | otherwise              |
+| column sizes      | see `quantiles.py`                    | √c          | for undeclared columns |
+| column quantiles  | see `quantiles.py`                    | √c          | for those with numbers |
+| column categories | its category's hash, modulo 2¹⁴       | √c          | for those with any     |
+| column relevance  | its class, and its part of the column | √c          | unless s is low        |
 
 A person adds their rows' mean, in integers: see `cell_counts`. The shares follow from the signal
 s = nμ/√columns, and leave over half of μ² to a fit. No category's name is released, and a hash
@@ -151,7 +151,7 @@ def kinds_of_row(x: Array) -> Array:
     width = x.shape[1]
     if len(x) > (step := max(2**17 // width, 1)):  # so that a block stays in the cache
         return np.concatenate([kinds_of_row(x[i : i + step]) for i in range(0, len(x), step)])
-    entries = np.ascontiguousarray(x.T)
+    entries = np.ascontiguousarray(x.T, np.result_type(x, np.float32))
     peaks = (sizes := np.abs(entries)).max(axis=0)
     zeros = np.sum(sizes == 0, axis=0, dtype=np.int32)
 

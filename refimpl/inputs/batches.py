@@ -41,7 +41,7 @@ class CheckedBatches:
 
     An array's rows stay where they are, and a stream's come to the host. Labels and groups are on
     the host. `unit` is the one that the caller asked for, if any. `numeric` reads `y` as targets.
-    `prepare(x, first_row)` makes a batch's matrix. Else with a `table_reader`, rows may be a table's.
+    `prepare(x, first_row)` makes a batch's matrix. Else a `table_reader` may make a table.
     """
 
     def __init__(
@@ -252,9 +252,7 @@ def _as_batch(item: Any) -> Batch:
 
 def _parts(item: Any) -> tuple[Any, ...]:
     """A list is (x, y), as a `DataLoader` gives it, if it starts with rows. Else it is x."""
-    has_parts = isinstance(item, tuple) or (
-        isinstance(item, list) and item and _is_part(item[0])
-    )
+    has_parts = isinstance(item, tuple) or (isinstance(item, list) and item and _is_part(item[0]))
     return tuple(item) if has_parts and item else (item,)
 
 

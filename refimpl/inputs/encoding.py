@@ -10,7 +10,7 @@ import numpy as np
 
 from refimpl.dispatch import Array
 from refimpl.inputs import tables
-from refimpl.inputs.tables import Embed, Name, Schema, Table
+from refimpl.inputs.tables import Embed, Name, Schema
 
 HASHES = 2**14
 """Undeclared categories are counted by their hash modulo this."""

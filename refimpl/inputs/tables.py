@@ -110,12 +110,12 @@ class Table:
 
 
 def as_table(x: Any) -> Table:
-    """A `Table` as it is, or a matrix of any array library, with no copy if it can."""
+    """A `Table` as it is, or a matrix of any array library, with no copy on the host."""
     if isinstance(x, Table):
         return x
     x = to_host(x)
     schema = Schema(tuple(range(x.shape[1])), (0,) * x.shape[1])
-    return Table(schema, x if x.dtype in (np.float32, np.float64) else x.astype(np.float64))
+    return Table(schema, x)
 
 
 def is_frame(X: Any) -> bool:

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pytest
 import scipy.sparse
 from sklearn.base import clone
-from sklearn.datasets import load_breast_cancer, load_digits, load_wine
+from sklearn.datasets import load_digits
 from sklearn.ensemble import StackingClassifier, VotingClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict
@@ -163,7 +163,10 @@ def test_raw_text_gets_advice_and_stays_out_of_the_message(model, data, rows):
         ([[1, 2], [3, 4], [5]], "differ in length, from 1 to 2"),
         (pd.Series([np.ones(2), None, np.ones(2)]), "row 1 of X is missing"),
         ([[1, 2] * 64, [3, pd.NA] * 64, [5, 6] * 64], "row 1 of X has a NaN in column 1"),
-        (np.ma.masked_equal(np.tile(np.eye(3) + np.arange(3), 50), 3), "row 2 of X has a masked value"),
+        (
+            np.ma.masked_equal(np.tile(np.eye(3) + np.arange(3), 50), 3),
+            "row 2 of X has a masked value",
+        ),
         (pd.DataFrame([[1, 2]] * 3, columns=["v", "v"]), "two columns named 'v'"),
         ([str(np.arange(2000.0))] * 3, "shortened"),
         ([np.ones(2, "f4"), np.ones(2, "f4"), np.ones(2)], "row 2 of X is float64, but the first"),
@@ -277,7 +280,7 @@ def test_a_sparse_frame_keeps_its_column_names(estimator, with_dense_column):
     assert list(model.feature_names_in_) == list(frame.columns)
     np.testing.assert_array_equal(model.coef_, dense.coef_)
     assert model.score(frame, y) == 1
-    with pytest.raises(ValueError, match="'a'|- a"):
+    with pytest.raises(ValueError, match=r"'a'|- a"):
         model.predict(frame.rename(columns={"a": "z"}))
 
 

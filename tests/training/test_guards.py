@@ -10,7 +10,7 @@ import sklearn
 from scipy import sparse
 from sklearn import model_selection
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
-from sklearn.datasets import load_breast_cancer, load_digits, load_iris, load_wine
+from sklearn.datasets import load_digits, load_iris
 from sklearn.ensemble import BaggingClassifier, VotingClassifier
 from sklearn.feature_selection import RFECV
 from sklearn.model_selection import GridSearchCV, GroupKFold, cross_validate
