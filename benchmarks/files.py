@@ -16,8 +16,9 @@ import refimpl
 from benchmarks.datasets import Setup
 from benchmarks.measure import heading, milliseconds, race, ratio, row
 from refimpl.cli import main
+from refimpl.inputs import tables
 from refimpl.io.selection import Selection
-from refimpl.io.shards import read_shards
+from refimpl.io.source import Source
 
 
 def run(setup: Setup) -> None:
@@ -52,7 +53,9 @@ def run(setup: Setup) -> None:
 
 
 def _read(name: str) -> object:
-    return [data.x for data in read_shards([Path(name)], Selection("y"))]
+    """As far as a private fit's numbers."""
+    batches = Source([Path(name)], Selection("y", as_table=True)).batches()
+    return [tables.read(x) if isinstance(x, dict) else x for x, _, _ in batches]
 
 
 def _read_with_pandas(name: str) -> object:

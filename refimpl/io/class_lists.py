@@ -100,7 +100,7 @@ def labels_among(classes: Array, data: Data) -> Array:
     by_value = classes.dtype.kind != "U" or data.labels.dtype.kind != "U"
     names = list(map(str, _items(classes)))
     typed = {name: at for at, name in enumerate(names)}
-    spellings = list(map(str, _items(data.labels)))
+    spellings = _spellings(data.labels)
     if others := [label for label in dict.fromkeys(spellings) if label not in typed]:
         is_binary = {*map(meaning, names)} in ({*TRUTHS}, {*TRUTHS.values()})
         meant: dict[object, list[int]] = {}
@@ -117,7 +117,7 @@ def labels_among(classes: Array, data: Data) -> Array:
                     f"classes ({listing([names[at] for at in found] or names)}){why}"
                 )
             typed[label] = found[0]
-    return classes[[typed[label] for label in spellings]]
+    return classes[np.fromiter(map(typed.__getitem__, spellings), np.intp, len(spellings))]
 
 
 def label_matrix(classes: Array, data: Data) -> Array:
@@ -162,7 +162,7 @@ class OwnClasses:
 
     def __call__(self, data: Data) -> Array:
         labels = data.labels
-        names = list(map(str, _items(labels)))
+        names = _spellings(labels)
         for name in dict.fromkeys(names):
             if _FRACTION.fullmatch(name) and float(name.replace(",", ".")) % 1:
                 raise ValueError(
@@ -177,6 +177,10 @@ class OwnClasses:
                 )
         is_narrow = labels.dtype.kind in "iu" and labels.itemsize < 8
         return labels.astype(np.int64) if is_narrow else labels
+
+
+def _spellings(labels: Array) -> list[str]:
+    return list(labels.tolist() if labels.dtype.kind == "U" else map(str, _items(labels)))
 
 
 def _items(values: Array) -> list[Any]:
