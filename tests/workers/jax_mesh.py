@@ -116,11 +116,13 @@ def test_a_last_batch_may_be_too_short_to_split(model):
     assert_matches(model.predict(batches), model.predict(X[:7]), REPLICATED)
 
 
-def test_a_bad_row_of_a_batch_is_numbered_from_the_first_batch(model):
-    bad = X[4:].copy()
+def test_a_bad_row_of_a_batch_is_numbered_from_the_first_batch():
+    wide = np.tile(X, 32)  # a narrow row may have empty cells
+    model = refimpl.PrivateClassifier(classes=range(3), method="adam", steps=1).fit(wide, Y)
+    bad = wide[4:].copy()
     bad[3, 1] = np.nan
     with pytest.raises(ValueError, match="row 7 of X has a NaN"):
-        model.predict([put(X[:4]), put(bad)])
+        model.predict([put(wide[:4]), put(bad)])
 
 
 def test_a_fit_on_batches_gives_replicated_weights(model):
