@@ -23,6 +23,7 @@ from .mechanisms import (
 )
 from .removal import (
     Certificate,
+    Exposure,
     Lookup,
     RemovableClassifier,
     VerificationError,
@@ -47,6 +48,7 @@ __all__ = [
     "ConvergenceError",
     "Embedder",
     "Estimate",
+    "Exposure",
     "Lookup",
     "NoiseKey",
     "NoiseLayer",

@@ -37,6 +37,8 @@ def inspect(args: argparse.Namespace) -> None:
         names += hashed_with(head.embedder, head.encoding)
         facts |= sources.saved_guarantee(contents, head) | _head(head)
         facts["weights_sha256"] = weights_hash(names, (head.coef, head.intercept))
+        if signed := contents.sections.get("provenance"):
+            facts |= {"signed": True, "public_key": signed.get("public_key")}
         _show_releases(args, facts, saved.report_in(contents).releases)
         return
     model = saved.from_contents(contents, args.model)
@@ -145,8 +147,10 @@ def _details(entry: Certificate) -> str:
 
     if entry.action == "publish":
         (model,) = entry.private_models
-        return f"private model {model.weights_sha256[:12]}, epsilon {number(model.epsilon)}"
+        start = "" if model.start is None else f", built on that of certificate {model.start}"
+        return f"private model {model.weights_sha256[:12]}, epsilon {number(model.epsilon)}{start}"
     ids = listing([str(name) for name in entry.ids or entry.returned_ids])
+    ids = f"{entry.unit} {ids}" if entry.unit and ids else ids
     if entry.returned_ids:
         return f"came back: {ids}"
     if entry.private_models and entry.private_epsilon is not None:

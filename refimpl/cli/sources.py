@@ -136,10 +136,11 @@ def open_data_for(
     group: str | None = None,
     private: bool = False,
     verbatim_ids: bool = False,
+    owner: str | None = None,
     **more: Any,
 ) -> Source:
     """`private` reads as strictly as a fit, so that no row decides how another is read."""
-    wanted = request_for(head, request(args, group=group, verbatim_ids=verbatim_ids))
+    wanted = request_for(head, request(args, group=group, owner=owner, verbatim_ids=verbatim_ids))
     more["names"] = head.encoding.schema.names if head.encoding else ()
     keep_sparse = more.get("for_store", False)
     return open_data(args, replace(wanted, for_fit=private, keep_sparse=keep_sparse), **more)

@@ -63,7 +63,11 @@ def _allow_dashes_in_lists(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
     ),
-    flag("--group", "COL", "protect all the rows that share a value of this column"),
+    flag(
+        "--group",
+        "COL",
+        "protect all the rows that share this column's value; a store forgets them together",
+    ),
     flag("--class-weight", "WEIGHTS", "balanced, or such as fraud=30", nargs="+", action="extend"),
     *_TRAINING,
     flag("--steps", None, "in place of the method's own choice", type=int),
@@ -145,11 +149,15 @@ def _private(args: argparse.Namespace) -> Any:
 
 
 def _removable(args: argparse.Namespace) -> Any:
-    private = "group", "method", "steps", "public", "budget", "target", "multilabel", "columns"
+    private = "method", "steps", "public", "budget", "target", "multilabel"
     large = "checkpoint", "scratch", "no_scratch"
     options.refuse(args, (*private, *large), "does not go with --removable")
     if args.label[1:]:
         raise argparse.ArgumentError(None, "--removable takes one --label")
+    if args.id is None and not args.images:
+        options.refuse(
+            args, ("group",), "needs --id too; to forget only whole people, use --id alone"
+        )
     settings = options.given(args, ("loss", "l2_reg", "epsilon", "delta", "radius", "backend"))
     return refimpl.RemovableClassifier(**settings, signing_key=args.sign, random_state=args.seed)
 
@@ -157,24 +165,30 @@ def _removable(args: argparse.Namespace) -> Any:
 def _make_store(args: argparse.Namespace, model: Any) -> None:
     from refimpl.removal.store import require_vacant
 
-    request = _request(args, model)
-    source = sources.open_data(args, request, for_store=True)
+    source = _open(args, model, for_store=True)
     require_vacant(args.output)
-    model.fit(*source.whole(_name_classes(args, model, request.classes, source.first.labels)))
+    classes = _name_classes(args, model, source.selection.classes, source.first.labels)
+    x, y, ids, groups = source.whole(classes)
+    model.fit(x, y, ids, groups=groups)
     _record_columns(model, source)
     model.create_store(args.output)
     _show(args, model)
 
 
-def _train_on_file(args: argparse.Namespace, model: Any, workers: ProcessGroup) -> None:
+def _open(args: argparse.Namespace, model: Any, **more: Any) -> Source:
     declared = declarations(args.columns or [])
     categorical = tuple(name for name, value in declared.items() if isinstance(value, list))
     if declared:
         options.refuse(args, ("public",), "does not go with --columns")
     request = replace(_request(args, model), as_table=not args.public, categorical=categorical)
-    source = sources.open_data(args, request, workers=workers)
-    options.refuse(args, ("sign",), "needs --removable, or a store as DATA")
+    source = sources.open_data(args, request, **more)
     _name_columns(args, model, source, declared)
+    return source
+
+
+def _train_on_file(args: argparse.Namespace, model: Any, workers: ProcessGroup) -> None:
+    request = (source := _open(args, model, workers=workers)).selection
+    options.refuse(args, ("sign",), "needs --removable, or a store as DATA")
     classes, more = None, {}
     with workers.together():
         if workers.is_leader:  # who alone pays, and writes
@@ -199,7 +213,7 @@ def _train_on_file(args: argparse.Namespace, model: Any, workers: ProcessGroup) 
 
 
 def _train_on_store(args: argparse.Namespace, estimator: Any) -> None:
-    columns = "label", "labels", "text", "images", "group", "features", "ignore", "columns"
+    columns = "label", "labels", "text", "images", "group", "features", "ignore"
     # A checkpoint would publish outside the ledger, and keep a hash of rows that are later erased.
     others = "target", "multilabel", "checkpoint", "scratch"
     options.refuse(args, (*columns, *others), "does not go with a store")
@@ -210,6 +224,10 @@ def _train_on_store(args: argparse.Namespace, estimator: Any) -> None:
         if estimator.classes is None and store.removal_report_.classes_public:
             estimator.classes = store.classes_
         classes = _name_classes(args, estimator, _class_names(args, label), store.classes_)
+        if args.columns:
+            if store.encoding_ is None:
+                raise ValueError(f"{args.data} holds vectors, so it takes no --columns")
+            estimator.columns = declarations(args.columns)
         estimator.embedder = sources.embedder_for(head_of(store), args)
         request = request_for(head_of(store), replace(sources.request(args), label=label))
         examples = args.public and read_examples(args.public, request, None, classes)
@@ -239,7 +257,7 @@ def _prepare(args: argparse.Namespace, model: Any, *data: Path) -> None:
 
 def _request(args: argparse.Namespace, model: Any) -> Selection:
     if args.text and len({*args.text, *args.features}) > 1:
-        options.refuse(args, ("removable", "public"), "takes a --text only alone")
+        options.refuse(args, ("public",), "takes a --text only alone")
     if args.text or args.images:
         model.embedder = sources.embedder(args)
     elif args.embedder:
@@ -262,6 +280,7 @@ def _request(args: argparse.Namespace, model: Any) -> Selection:
         args,
         answer=answer,
         group=args.id if args.removable else args.group,
+        owner=args.group if args.removable else None,
         scratch=None if args.no_scratch else Path(scratch),
         keep_sparse=True,
         classes=_class_names(args, *args.label) if answer == "class" else (),
@@ -308,7 +327,9 @@ def _name_columns(
     find = Names(args.data, names, "feature").find
     model.text = [names[find(name)] for name in args.text] or None
     model.columns = {names[find(name)]: value for name, value in declared.items()} or None
-    if not args.group and any(map(is_id_name, names)):  # --features has vouched for it
+    if not (args.group or args.removable) and any(
+        map(is_id_name, names)
+    ):  # --features has vouched for it
         model.unit = "row"
 
 

@@ -1,28 +1,66 @@
-"""`verify`: whether what a store or an export says of itself is true."""
+"""`verify`: whether what a store, its export or its private model says of itself is true."""
 
 import argparse
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from refimpl import Certificate, RemovableClassifier, VerificationError
-from refimpl.cli import options, output
+from refimpl import Certificate, VerificationError
+from refimpl.cli import options, output, sources
 from refimpl.cli.options import command, path, repeated
 from refimpl.io.files import read_text
 from refimpl.removal import ledger
 
 
 @command(
-    path("store", "MODEL", "a store, or its export"),
+    path("store", "MODEL", "a store, its export, or a private model that it trained"),
     repeated("--certificate", "FILE", "from `forget --json` or `lookup -o`", type=Path),
     path("--public-key", "KEY.pub", "whose signature the model and the certificates must have"),
     options.BACKEND,
 )
 def verify(args: argparse.Namespace) -> None:
-    model = RemovableClassifier.load(args.store, backend=args.backend)
+    model = sources.open_model(args.store, args.backend)
+    (_verify_private if hasattr(model, "privacy_report_") else _verify_removable)(args, model)
+
+
+def _verify_private(args: argparse.Namespace, model: Any) -> None:
+    if args.public_key is None:
+        raise ValueError(f"{args.store} is a private model, so it is checked with --public-key")
+    model.check_records(args.public_key)
+    facts = {"verified": True, "rows_checked": False, **output.guarantee(model)}
+    facts["public_key"] = model.provenance_.public_key
+    facts["built_on"] = [start.weights_sha256 for start in model.provenance_.starts]
+    erasures = [
+        {"certificate": each.number, "ids": each.ids, "unit": each.unit, **vars(found)}
+        for each, found in _followed(model, args)
+    ]
+    if args.json:
+        output.show(args, facts | {"erasures": erasures})
+        return
+    output.show(args, facts | {"built_on": [name[:12] for name in facts["built_on"]] or None})
+    rows = ((each["certificate"], each["ids"], _verdict(each)) for each in erasures)
+    output.table(("certificate", "forgot", "this model"), rows)
+
+
+def _verdict(found: dict[str, Any]) -> str:
+    whom = "those rows" if found["unit"] == "row" else "them"
+    if found["never_saw"]:
+        return f"never saw {whom}, and nor did any model that it was built on"
+    why = "it was built on a model from before the erasure"
+    if found["came_back"]:
+        why = f"{', '.join(map(repr, found['came_back']))} came back before it was trained"
+    return (
+        f"hides {whom} at epsilon {found['epsilon']:.6g} and delta {found['delta']:g}: {why}"
+        + "; that does not hold against whoever knows a seed" * found["seeded"]
+        + "; that does not cover the list of classes" * (not found["classes_public"])
+    )
+
+
+def _verify_removable(args: argparse.Namespace, model: Any) -> None:
     entries, report = getattr(model, "ledger_", ()), model.removal_report_
     if not entries and args.public_key is None:
         raise ValueError(f"{args.store} was exported; verify its store, or give --public-key")
-    given = [each for file in args.certificate for each in _followed(model, file, args.public_key)]
+    given = [certificate for certificate, _ in _followed(model, args)]
     if args.public_key:
         model.check_records(args.public_key)
     facts: dict[str, Any] = {"verified": True, "rows_checked": bool(entries) and model.verify()}
@@ -35,17 +73,19 @@ def verify(args: argparse.Namespace) -> None:
         facts["forgot"] = [name for certificate in given for name in certificate.ids]
     if erasures := [certificate for certificate in given if certificate.ids]:
         facts["erasure_epsilon"] = [_erasure_epsilon(each, entries) for each in erasures]
+        if any(each.encoding_share for each in erasures):
+            facts["note"] = "that epsilon includes the table's encoding, which the rows shaped"
     output.show(args, facts)
 
 
-def _followed(model: RemovableClassifier, file: Path, key: Path | None) -> ledger.Ledger:
-    """The file's certificates, once the model is known to follow each."""
-    try:
-        for certificate in (found := ledger.from_text(read_text(file))):
-            model.verify_certificate(certificate, key)
-    except VerificationError as error:
-        raise VerificationError(f"{file}: {error}") from error
-    return found
+def _followed(model: Any, args: argparse.Namespace) -> Iterator[tuple[Certificate, Any]]:
+    """Each certificate of the files, and the model's answer on it."""
+    for file in args.certificate:
+        try:
+            for certificate in ledger.from_text(read_text(file)):
+                yield certificate, model.verify_certificate(certificate, args.public_key)
+        except VerificationError as error:
+            raise VerificationError(f"{file}: {error}") from error
 
 
 def _erasure_epsilon(erasure: Certificate, entries: ledger.Ledger) -> float | None:

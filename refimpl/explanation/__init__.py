@@ -57,7 +57,9 @@ def explanation_of(model: Any) -> Explanation:
         return local.explain_codebook(model)
     if isinstance(model, PrivateModel):
         reading = head_of(model).reading  # first, since it refuses a model that is not fitted
-        return private.explain(model.privacy_report_, reading, model.encoding_ is not None)
+        return private.explain(
+            model.privacy_report_, reading, model.encoding_ is not None, model.provenance_
+        )
     if not isinstance(model, RemovableClassifier):
         raise TypeError(f"explain takes a refimpl model or its file, not a {type(model).__name__}")
     model.check_records()

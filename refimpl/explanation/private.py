@@ -4,11 +4,15 @@ from collections.abc import Mapping
 
 from refimpl.explanation import wording
 from refimpl.explanation.wording import Strength, when
+from refimpl.removal.provenance import Provenance
 from refimpl.training.report import PrivacyReport
 
 
 def explain(
-    report: PrivacyReport, columns: Mapping[str, str], is_table: bool = False
+    report: PrivacyReport,
+    columns: Mapping[str, str],
+    is_table: bool = False,
+    signed: Provenance | None = None,
 ) -> wording.Explanation:
     strength, by_row = Strength(report.epsilon, report.delta, report.mu), report.unit == "row"
     is_regressor = report.method == "regression"
@@ -52,6 +56,9 @@ def explain(
         "Erasure. This model cannot forget anyone. To leave a person out, train a new one.",
         "The training data wherever it is kept, and the rows that are sent for prediction.",
         *wording.around_a_classifier(columns.get("embedder"), report.backend is not None),
-        wording.UNSIGNED,
+        f"Whose key signed it. It names the key {signed.public_key}. With a key that you trust and "
+        "an erasure's certificate, `refimpl verify` says whether it never saw that person."
+        if signed
+        else wording.UNSIGNED,
     ]
     return wording.Explanation([what], [who], how, not_covered, strength.figures())

@@ -11,7 +11,7 @@ from refimpl.removal.certificate import (
     action_of,
     epsilon_together,
 )
-from refimpl.removal.ledger import Ledger, erasure_epsilon, forgotten, private_models
+from refimpl.removal.ledger import Ledger, erasure_epsilon, forgotten, naming, private_models
 from refimpl.removal.retained import RemovalReport
 
 
@@ -20,8 +20,7 @@ def explain(
 ) -> wording.Explanation:
     """An export has no `ledger`, and may not know whether it was `seeded`."""
     terms, signed = report.guarantee, report.proof.certificate if report.proof else None
-    mu = None if terms.radius is None else 2 * terms.radius / terms.sigma
-    strength = Strength(terms.epsilon, terms.delta, mu)
+    strength = Strength(terms.epsilon, terms.delta, mu := terms.mu)
     # An earlier release left an erased person's label in the model, and its noise was not exact.
     is_current = terms.covers_later_models
     others = "all later ones" if is_current else "no others"
@@ -32,6 +31,12 @@ def explain(
             f"Suppose that someone has these weights and {others}, and already knows everybody's "
             "data. They try to tell from the weights whether an erased person's rows were used."
         ),
+        when(
+            terms.encoding_share,
+            "The figures include what the fit learnt about the table's columns, such as their "
+            "ranges. That was released with noise, and stays after an erasure. So they are for one "
+            "person at a time: they are weaker for whether a whole crowd was there.",
+        ),
         _several_versions(terms, mu),
         _weakest_erasure(terms, ledger),
     ]
@@ -40,12 +45,13 @@ def explain(
     models, figures = private_models(ledger) or listed, strength.figures()
     if models:
         figures["private_models_epsilon"] = epsilon_together(models, terms.delta)
+    is_grouped = bool(ledger[-1].unit if ledger else signed and signed.unit)
     not_covered = [
         *(_store_caveats(ledger) if ledger else _export_caveats(signed, seeded)),
         "The people who have not been erased. The weights may reveal their rows.",
         "Any model from before an erasure, which was trained on the erased rows. Comparing it with "
         "this one can show them too. Erasure does not reach backups or copies handed out.",
-        when(models or not ledger, _private_models(models, terms.delta)),
+        when(models or not ledger, _private_models(models, terms.delta, is_grouped)),
         *wording.around_a_classifier(embedder, is_current),
         "Whose key signed it. `refimpl verify --public-key` checks that against a key you trust."
         if signed
@@ -89,13 +95,19 @@ def _export(certificate_sha256: str, signed: Certificate | None) -> list[str]:
 
 
 def _who(ledger: Ledger) -> list[str]:
-    erased = forgotten(ledger)
-    back = {name for entry in ledger for name in entry.ids} - erased.keys()
+    erased = forgotten(ledger, "group")
+    back = {name for _, entry in naming(ledger, "group") for name in entry.ids} - erased.keys()
+    rows = sum(len(entry.ids) for entry in ledger if entry.unit == "row")
     return [
         "Only people whose rows were erased before these weights were made. The guarantee limits "
         "how far the weights can differ from those of a model that never saw those rows. A person "
         "is erased only if all their rows had the ids that were erased.",
         when(ledger, f"At present that is {count(len(erased), 'id') if erased else 'nobody'}."),
+        when(
+            rows,
+            f"The rows of {count(rows, 'more id')} were erased singly. Those rows are protected, "
+            "but their people are not.",
+        ),
         when(back, f"It does not include {count(len(back), 'id')} that came back afterwards."),
     ]
 
@@ -120,7 +132,8 @@ def _several_versions(terms: Guarantee, mu: float | None) -> str:
 
 def _weakest_erasure(terms: Guarantee, ledger: Ledger) -> str:
     """An earlier release's paid for each later model, and one before a refit had other terms."""
-    found = {at: erasure_epsilon(ledger, at) or math.inf for at in {*forgotten(ledger).values()}}
+    numbers = {*forgotten(ledger).values(), *forgotten(ledger, "group").values()}
+    found = {at: erasure_epsilon(ledger, at) or math.inf for at in numbers}
     weaker = (n for n in found if found[n] > terms.epsilon or ledger[n].delta > terms.delta)
     if (at := max(weaker, key=found.__getitem__, default=None)) is None:
         return ""
@@ -155,14 +168,16 @@ def _export_caveats(signed: Certificate | None, seeded: bool | None) -> list[str
     ]
 
 
-def _private_models(models: tuple[PrivateModel, ...], delta: float) -> str:
+def _private_models(models: tuple[PrivateModel, ...], delta: float, is_grouped: bool) -> str:
     text = "Private models that were trained from the store, which an erasure does not change. "
     if not models:
         return f"{text}Its certificate lists them, and says how strongly they hide that person."
+    unit, of_rows = "group" if is_grouped else "id", epsilon_together(models, delta, "row")
     together = Strength(epsilon_together(models, delta), delta, math.hypot(*(m.mu for m in models)))
     return (
-        f"{text}Up to this point the ledger records {len(models):,}. For each id, erased or not, "
-        f"against someone who has all of them and nothing else, {together}"
+        f"{text}Up to this point the ledger records {len(models):,}. For each {unit}, erased or "
+        f"not, against someone who has all of them and nothing else, {together}"
+        + when(is_grouped, f" For only some of a group's rows, epsilon is {number(of_rows)}.")
         + when(
             any(m.seeded for m in models), " A seed was used, so that holds only if it is secret."
         )

@@ -48,7 +48,13 @@ def read(kind: str, path: Path, file: IO[bytes], selection: Selection) -> Iterat
     chosen = _choose(path, catalogue, selection)
     main = list(chosen.values())[-1]
     rows = main.shape[0] if main.shape else 0
-    readers = {"x": _features, "texts": _texts, "labels": _names, "groups": _names}
+    readers = {
+        "x": _features,
+        "texts": _texts,
+        "labels": _names,
+        "groups": _names,
+        "owners": _names,
+    }
     if selection.answer == "classes":
         readers["labels"] = lambda array, values, first_row: values  # the fit checks the matrix
     for role, array in chosen.items():
@@ -161,7 +167,7 @@ def _as_damage(title: str, expected: str) -> Iterator[None]:
 
 def _choose(path: Path, catalogue: _Catalogue, selection: Selection) -> dict[str, _Stored]:
     names = Names(path, list(catalogue), "array")
-    wanted = {"labels": selection.label, "groups": selection.group}
+    wanted = {"labels": selection.label, "groups": selection.group, "owners": selection.owner}
     if selection.label and selection.label == selection.usual_label:
         wanted["labels"] = selection.label if names.matches(selection.label) else DEFAULT_LABEL
     if selection.label_columns or selection.texts[1:]:

@@ -194,7 +194,11 @@ def _row_test(path: Path, header: _Header, selection: Selection) -> Callable[[li
     names, width = Names(path, header.names), len(header.names)
     classes = set(map(label_key, selection.classes))
     label = names.matches(selection.label) if selection.label and classes else []
-    others = [n for n in (selection.label, selection.group, *selection.ignore) if n is not None]
+    others = [
+        n
+        for n in (selection.label, selection.group, selection.owner, *selection.ignore)
+        if n is not None
+    ]
     features = set(range(width)).difference(*map(names.matches, others))
 
     def is_row(cells: list[str]) -> bool:

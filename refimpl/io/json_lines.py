@@ -32,7 +32,7 @@ class _Vector(str):
 def read(path: Path, file: IO[bytes], selection: Selection) -> Iterator[Cells]:
     wanted = dict.fromkeys([*selection.names, *selection.ignore])
     label = None if selection.answer == "classes" else selection.label
-    singles = [name for name in (label, selection.group, *selection.texts) if name]
+    singles = [name for name in (label, selection.group, selection.owner, *selection.texts) if name]
 
     @lru_cache
     def respelled(keys: tuple[str, ...]) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ import json
 import os
 import warnings
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from refimpl.io.saved import is_onnx as is_onnx
 from refimpl.linear.head import head_of
 from refimpl.linear.prediction import Head
 from refimpl.removal import RemovableClassifier
-from refimpl.removal.certificate import Guarantee
+from refimpl.removal.certificate import Guarantee, fields_of
 from refimpl.removal.certified_model import exporting
 from refimpl.removal.retained import RemovalReport
 from refimpl.training.estimator import PrivateModel
@@ -151,7 +151,7 @@ def _guarantee(model: Model) -> dict[str, Any]:
     report = model.removal_report_
     return {
         "type": "removal only",
-        **asdict(report.guarantee),
+        **fields_of(report.guarantee),
         "classes_public": report.classes_public,
         "certificate_sha256": report.certificate_sha256,
         # A store always knows, but must give the bytes of its export, which may not.
@@ -163,5 +163,7 @@ def _report(terms: dict[str, Any]) -> PrivacyReport | RemovalReport:
     if terms["type"] == "differential privacy":
         known = {name: terms[name] for name in _PRIVATE_TERMS}
         return PrivacyReport(**known, releases=(), backend=terms.get("backend"))
-    guarantee = Guarantee(*(terms[field.name] for field in fields(Guarantee)))
+    guarantee = Guarantee(
+        **{own.name: terms[own.name] for own in fields(Guarantee) if own.name in terms}
+    )
     return RemovalReport(guarantee, terms["classes_public"], terms["certificate_sha256"], b"")

@@ -39,6 +39,8 @@ class Selection:
     texts: tuple[str, ...] = ()
     group: str | None = None
     """Says whose row it is: a private fit's groups, or a store's ids."""
+    owner: str | None = None
+    """A store's groups, if its ids name rows."""
     features: tuple[str, ...] | None = None
     """By default the one matrix, or every column with no other role."""
     as_table: bool = False
@@ -88,7 +90,14 @@ class Selection:
     @property
     def names(self) -> list[str]:
         """The columns that every row needs."""
-        roles = (self.label, self.group, *self.texts, *(self.features or ()), *self.label_columns)
+        roles = (
+            self.label,
+            self.group,
+            self.owner,
+            *self.texts,
+            *(self.features or ()),
+            *self.label_columns,
+        )
         return [name for name in dict.fromkeys(roles) if name is not None]
 
     def unclaimed(self, columns: Iterable[str]) -> list[str]:
@@ -140,6 +149,7 @@ class Data:
     texts: list[str] | None = None
     labels: Array = None
     groups: Array = None
+    owners: Array = None
     keys: dict[str, Array] = field(default_factory=dict)
     """The columns that look like ids, with `labels_apart`, `numbered` or `by_row`."""
     orders: Counter[tuple[str, ...]] = field(default_factory=Counter)
@@ -153,7 +163,7 @@ class Data:
         return len(self.origin.numbers)
 
     def __getitem__(self, rows: slice) -> "Data":
-        names = "x", "texts", "labels", "groups", "ids", "paths"
+        names = "x", "texts", "labels", "groups", "owners", "ids", "paths"
         columns = {name: getattr(self, name) for name in names}
         return replace(
             self,

@@ -87,7 +87,14 @@ def paired(rows: Iterator[Data], labels: Iterator[Data], paths: list[Path]) -> I
         own, named = left[:count], right[:count]
         _check_keys(own, named)
         keys = own.keys | named.keys
-        yield replace(own, origin=named.origin, labels=named.labels, groups=named.groups, keys=keys)
+        yield replace(
+            own,
+            origin=named.origin,
+            labels=named.labels,
+            groups=named.groups,
+            owners=named.owners,
+            keys=keys,
+        )
         left = left[count:] or next(rows, None)
         right = right[count:] or next(labels, None)
     if left is not None:
@@ -143,7 +150,7 @@ def _conformed(data: Data, like: Data, selection: Selection) -> Data:
     ):
         if own_width != width:
             raise ValueError(f"{here} and {there} differ in the length of {name!r}'s vectors")
-    for role in ("labels", "groups", *(() if data.feature_names else ("x",))):
+    for role in ("labels", "groups", "owners", *(() if data.feature_names else ("x",))):
         own_form, form = (_form(getattr(d, role), selection.for_fit) for d in (data, like))
         if own_form != form:
             what = "rows" if role == "x" else role

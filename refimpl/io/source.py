@@ -13,8 +13,9 @@ from refimpl.dispatch import Array, ProcessGroup
 from refimpl.inputs.batches import Batch, joined
 from refimpl.inputs.encoding import Encoding
 from refimpl.inputs.ids import is_id_name, is_index_name, person
+from refimpl.inputs.labels import joined as joined_names
 from refimpl.inputs.sparse import is_scipy
-from refimpl.inputs.tables import Schema, Table
+from refimpl.inputs.tables import Schema, Table, objects
 from refimpl.io import image_files
 from refimpl.io.class_lists import OwnClasses, label_matrix, labels_among
 from refimpl.io.files import ARRAY_FORMATS, SUFFIXES, shards, suffix
@@ -61,7 +62,7 @@ class Source:
         self._files = self._images or shards(self._paths[0])
         self._label_files = shards(self._paths[1]) if paths[1:] else []
         self.files = [*self._paths, *self._files, *self._label_files]
-        if self._images and (self._label_files or selection.group is not None):
+        if self._images and (self._label_files or selection.group is not None or selection.owner):
             raise ValueError(
                 f"{self._paths[0]} has no columns; for ids, groups or labels of your own, name a "
                 "file that lists them beside the images' paths"
@@ -95,6 +96,9 @@ class Source:
 
     def batches(self, classes: Array = None, width: int | None = None) -> Iterator[Batch]:
         """One pass. With a model's `classes` and `width`, the rows must suit that model."""
+        return (batch for batch, _ in self._with_owners(classes, width))
+
+    def _with_owners(self, classes: Array, width: int | None) -> Iterator[tuple[Batch, Array]]:
         texts, width = self.first.texts, len(self._names) or width
         is_embedded = (
             texts or self.selection.images or (self.first.columns and self.selection.texts)
@@ -114,21 +118,26 @@ class Source:
             ids = data.groups if data.ids is None else data.ids
             if ids is None and (self._for_store or data.labels is None):
                 ids = data.paths
-            yield Batch(_rows(data, self.selection, self._names), data.labels, ids)
+            yield Batch(_rows(data, self.selection, self._names), data.labels, ids), data.owners
 
-    def whole(self, classes: Array) -> Batch:
-        """All the rows at once, for a store."""
-        kept, size = [], 0
-        for batch in self.batches(classes):
+    def whole(self, classes: Array) -> tuple[Any, Array, Array, Array]:
+        """All the rows at once, for a store, with their labels, ids and groups."""
+        kept, owners, size = [], [], 0
+        for batch, own in self._with_owners(classes, None):
             kept.append(batch)
-            size += getattr(batch.x.data if is_scipy(batch.x) else batch.x, "nbytes", 0)
+            owners += [] if own is None else [own]
+            x = batch.x.data if is_scipy(batch.x) else getattr(batch.x, "numbers", batch.x)
+            size += sum(
+                getattr(part, "nbytes", 0) for part in (x.values() if isinstance(x, dict) else [x])
+            )
             limits.require_memory(
                 3 * size,  # the joined batches, the model's own copy, and the solver's
                 f"a store of the rows read so far from {self._paths[0]}",
                 "a store holds its rows in memory, so give it fewer",
             )
         rest = joined([batch._replace(x=np.empty(0)) for batch in kept])
-        return rest._replace(x=_stacked([batch.x for batch in kept]))
+        x = _stacked([batch.x for batch in kept])
+        return x, rest.y, rest.groups, joined_names(owners) if owners else None
 
     def columns(self) -> dict[str, Any]:
         """How the file was read. A model remembers it, for `request_for`."""
@@ -139,6 +148,7 @@ class Source:
         columns = {
             role: selection.label or ("label" if self._images else DEFAULT_LABEL),
             "label_columns": list(selection.label_columns),
+            "group": selection.owner,
             "id" if self._for_store else "group": selection.group,
             "images": self.path_column,
             "text": first.texts is not None and selection.texts[0],
@@ -166,10 +176,11 @@ class Source:
             elif data.labels is not None and selection.answer == "class":
                 labels = own_classes(data) if classes is None else labels_among(classes, data)
                 data = replace(data, labels=labels)
-            if selection.is_first_fit and data.groups is not None:
-                require_no_measurements(data, self._for_store)
-            if data.groups is not None and not selection.verbatim_ids:
-                data = replace(data, groups=checked_ids(data))
+            for role in ("groups", "owners"):
+                if (own := getattr(data, role)) is not None and selection.is_first_fit:
+                    require_no_measurements(replace(data, groups=own), self._for_store)
+                if own is not None and not selection.verbatim_ids:
+                    data = replace(data, **{role: checked_ids(replace(data, groups=own))})
             yield data
         for name, parts in people.items():
             if len(np.unique(np.concatenate(parts))) < done:
@@ -217,13 +228,21 @@ class Source:
         if not self._label_files:
             return read_shards(files, selection, like)
         roles = tuple(
-            name for name in (selection.label, selection.group, *selection.label_columns) if name
+            name
+            for name in (
+                selection.label,
+                selection.group,
+                selection.owner,
+                *selection.label_columns,
+            )
+            if name
         )
         rows = replace(
             selection,
             label=None,
             label_columns=(),
             group=None,
+            owner=None,
             labels_apart=True,
             grouped_elsewhere=selection.group is not None,
             ignore_if_present=selection.ignore_if_present + roles,
@@ -248,11 +267,28 @@ def _rows(data: Data, selection: Selection, names: tuple[str | int, ...] = ()) -
 def _stacked(parts: list[Array]) -> Array:
     if isinstance(parts[0], list):
         return list(itertools.chain(*parts))
+    if isinstance(parts[0], Table):
+        return replace(parts[0], numbers=np.concatenate([part.numbers for part in parts]))
+    if isinstance(parts[0], dict):
+        return {name: _one_column([part[name] for part in parts]) for name in parts[0]}
     if not any(map(is_scipy, parts)):
         return np.concatenate(parts)
     import scipy.sparse
 
     return scipy.sparse.vstack([*map(scipy.sparse.csr_array, parts)], format="csr")
+
+
+def _one_column(parts: list[Any]) -> Any:
+    """Each batch may give a column's cells in another type."""
+    if all(isinstance(part, np.ndarray) and part.dtype == parts[0].dtype for part in parts):
+        return np.concatenate(parts)
+    if all(
+        hasattr(part, "type") and part.type == getattr(parts[0], "type", None) for part in parts
+    ):
+        import pyarrow as pa
+
+        return pa.chunked_array(parts)
+    return np.concatenate([*map(objects, parts)])
 
 
 def request_for(head: Head, selection: Selection) -> Selection:

@@ -46,6 +46,7 @@ class _Roles:
 
     label: int | None
     group: int | None
+    owner: int | None
     keys: list[int]
     features: list[int] = field(default_factory=list)
     texts: list[int] = field(default_factory=list)
@@ -140,6 +141,7 @@ def _other_columns(cells: Cells, roles: _Roles, selection: Selection, parser: Nu
         cells.origin,
         labels=None if roles.label is None else _labels(cells, roles.label, selection, parser),
         groups=None if group is None or verbatim else cells.names_in(group, are_ids=True),
+        owners=None if roles.owner is None else cells.names_in(roles.owner, are_ids=True),
         ids=cells.verbatim(group) if group is not None and verbatim else None,
         keys=keys,
     )
@@ -182,8 +184,9 @@ def _labels(cells: Cells, i: int, selection: Selection, parser: NumberParser) ->
 
 def _roles(cells: Cells, selection: Selection) -> _Roles:
     header = Names(cells.origin.path, cells.names)
-    label, group = (
-        None if n is None else header.find(n) for n in (selection.label, selection.group)
+    label, group, owner = (
+        None if n is None else header.find(n)
+        for n in (selection.label, selection.group, selection.owner)
     )
     keys = [
         i
@@ -192,7 +195,7 @@ def _roles(cells: Cells, selection: Selection) -> _Roles:
         or (selection.numbered and (is_index_name(name) or name in cells.index))
         or (selection.by_row and is_id_name(name) and selection.unclaimed([name]))
     ]
-    roles = _Roles(label, group, keys)
+    roles = _Roles(label, group, owner, keys)
     if not selection.rows:
         return roles
     named = (*(selection.features or ()), *selection.texts)
@@ -222,7 +225,7 @@ def _free(cells: Cells, header: Names, roles: _Roles, selection: Selection) -> l
     """The columns that have no role yet."""
     # An id to ignore may be in the file of labels alone.
     needed = (n for n in selection.ignore if not (selection.labels_apart and is_index_name(n)))
-    taken = {roles.label, roles.group, *roles.texts, *map(header.find, needed)}
+    taken = {roles.label, roles.group, roles.owner, *roles.texts, *map(header.find, needed)}
     others = *selection.label_columns, *selection.ignore, *selection.ignore_if_present
     taken.update(range(cells.folders), *map(header.matches, others))
     return [i for i, name in enumerate(cells.names) if not (i in taken or name in cells.index)]

@@ -16,9 +16,11 @@ from refimpl.inputs.ids import (
     InvalidId,
     aliases,
     as_stored,
+    each_id,
     fault,
     has_other_index,
     listed,
+    of_one_kind,
     parts,
     person,
     request_ids,
@@ -27,8 +29,10 @@ from refimpl.inputs.ids import (
     row_ids,
 )
 from refimpl.inputs.labels import classes_in, on_host, plain, require_comparable
+from refimpl.inputs.reading import TableReader
 from refimpl.inputs.sparse import CompressedRows
 from refimpl.inputs.spelling import lacks_digits, loosely
+from refimpl.inputs.tables import Table
 from refimpl.removal.certificate import Guarantee
 from refimpl.removal.ledger import Ledger, forgotten, private_models
 from refimpl.removal.matrix import loose_hashes
@@ -38,18 +42,20 @@ from refimpl.removal.usefulness import check_addition
 
 _RUN = 3
 """So many held rows in a row are no coincidence."""
+_PLURALS = {"row": "ids", "group": "groups"}
 _UNLESS_DIFFERENT = "if they are different people, pass --exact or exact=True; nothing was changed"
 
 
-def checked_rows(X: Any, y: Any) -> tuple[Array, Array]:
+def checked_rows(X: Any, y: Any, reader: TableReader | None = None) -> tuple[Array, Array]:
+    """With a `reader`, the rows may be a `Table`, or a narrow matrix with gaps."""
     if (sharded := sharding_of(X)) is not None and sharded.spans_processes:
         raise ValueError(
             "X spans several processes, but a removable model keeps its rows in one; "
             "gather them, and fit there"
         )
-    if issparse(X) and X.ndim == 2 and 0 not in X.shape:
+    if reader is None and issparse(X) and X.ndim == 2 and 0 not in X.shape:
         X = CompressedRows.of(X, 0)
-    x, labels, _ = checked(Batch(X, y))
+    x, labels, _ = checked(Batch(X, y), table_reader=reader)
     if labels.ndim != 1:
         raise ValueError(f"y should be a 1d array, with a value a row, not {labels.shape}")
     return x, labels
@@ -60,6 +66,7 @@ def fit_ids(ids: Any, X: Any, y: Any, x: Array) -> tuple[list[Id], bool]:
 
     That stops an erasure and not the fit, since a search fits on slices and erases nothing.
     """
+    X = None if isinstance(X, Table) else X  # from a file, whose reader has seen to this
     if ids is None:
         require_no_id_column(X, "ids", "pass ids=range(len(X))")
     require_aligned(X=X, y=y, ids=ids)
@@ -67,8 +74,39 @@ def fit_ids(ids: Any, X: Any, y: Any, x: Array) -> tuple[list[Id], bool]:
     return names, ids is None and has_other_index(X, y)
 
 
+def row_groups(groups: Any, ids: Any, X: Any, y: Any, x: Array) -> list[Id] | None:
+    """Whose each row is, if that is given."""
+    if groups is None:
+        return None
+    if ids is None:
+        raise ValueError(
+            "groups need ids (--id), by which to forget single rows; to forget only whole people, "
+            "give their ids as the ids"
+        )
+    require_aligned(X=X, y=y, groups=groups)
+    if len(people := of_one_kind(each_id(groups, "groups"), "groups")) != x.shape[0]:
+        raise ValueError(f"mismatched shapes: X has {x.shape[0]} rows but groups has {len(people)}")
+    aliases(dict.fromkeys(people))
+    return people
+
+
+def require_one_owner(ids: Iterable[Id], groups: Iterable[Id]) -> None:
+    """Or a request for one row would take another person's too."""
+    owners: dict[Id, Id] = {}
+    for name, group in zip(ids, groups, strict=True):
+        if (first := owners.setdefault(name, group)) != group and person(first) != person(group):
+            raise ValueError(
+                f"the id {name!r} is in two groups, {first!r} and {group!r}; an id names rows of "
+                "one person, and a group names the person; nothing was changed"
+            )
+
+
 def continued_ledger(
-    old: RemovalState | None, ids: list[Id], numbered: bool, overwrite: bool
+    old: RemovalState | None,
+    ids: list[Id],
+    groups: list[Id] | None,
+    numbered: bool,
+    overwrite: bool,
 ) -> tuple[Ledger, bool]:
     """The entries before the new fit's, and whether its `ids` are row numbers.
 
@@ -76,12 +114,19 @@ def continued_ledger(
     """
     if old is None or len(old.ledger) == 1:
         return (), numbered
-    erased, held = forgotten(old.ledger), set(old.rows.ids)
-    if not numbered and (back := _alike([name for name in ids if name not in held], erased)):
+    for unit, names in () if numbered else {"row": ids, "group": groups or ids}.items():
+        held = set(old.rows.names(unit))
+        if back := _alike([n for n in names if n not in held], forgotten(old.ledger, unit)):
+            raise ValueError(
+                f"this fit brings back ids that are, or look like, forgotten ones: {listed(back)}; "
+                "leave their rows out. If they have come back, add them afterwards, with returning="
+            )
+    if old.rows.groups and not (groups or overwrite):
         raise ValueError(
-            f"this fit brings back ids that are, or look like, forgotten ones: {listed(back)}; "
-            "leave their rows out. If they have come back, add them afterwards, with returning="
+            "this model has groups, which its ledger relies on; give each row the group that it "
+            "has in groups_, or pass overwrite=True to discard the ledger"
         )
+    erased, held = forgotten(old.ledger), set(old.rows.ids)
     if overwrite or not (erased or private_models(old.ledger)):
         return () if overwrite else old.ledger, numbered
     # An erasure names its row by number, and a private model of rows does not cover people.
@@ -92,21 +137,26 @@ def continued_ledger(
             "and private models; give each row the id that it has in ids_, take in new rows with "
             "add, or pass overwrite=True to discard the ledger"
         )
-    return old.ledger, numbered or old.numbered
+    return old.ledger, numbered or (old.numbered and not groups)
 
 
-def require_same_people(old: Retained, x: Array, ids: list[Id]) -> None:
+def require_same_people(old: Retained, new: Retained) -> None:
     """A private model hides each of two ids at its ε, but not a person who turns out to be both.
 
-    A row is followed from the old fit to the new by its values, if no other row shares them.
+    A row is followed from the old fit to the new by its values, if no other row shares them, and
+    into a fit with groups by its id too.
     """
 
-    def owners(rows: Array, names: Iterable[Id]) -> dict[int, Id]:
-        counts = Counter(keys := loose_hashes(rows))
-        return {key: name for key, name in zip(keys, names, strict=True) if counts[key] == 1}
+    def owners(rows: Retained) -> dict[Any, Id]:
+        counts, people = (
+            Counter(keys := loose_hashes(rows.given[rows.live])),
+            rows.live_ids("group"),
+        )
+        found: dict[Any, Id] = {k: n for k, n in zip(keys, people, strict=True) if counts[k] == 1}
+        return found | dict(zip(zip(rows.live_ids()), people, strict=True) if new.groups else ())
 
-    before, first = owners(old.x[old.live], old.live_ids()), dict[Id, Id]()
-    for key, name in owners(x, ids).items():
+    before, first = owners(old), dict[Id, Id]()
+    for key, name in owners(new).items():
         if key in before and person(first.setdefault(name, before[key])) != person(before[key]):
             raise ValueError(
                 f"the id {name!r} has rows of both {first[name]!r} and {before[key]!r}, whom "
@@ -116,24 +166,62 @@ def require_same_people(old: Retained, x: Array, ids: list[Id]) -> None:
 
 
 def added_ids(
-    ids: Any, X: Any, y: Any, x: Array, state: RemovalState, returning: Any, exact: bool
-) -> tuple[list[Id], tuple[Id, ...], bool]:
-    """An id for each new row, the forgotten ids that come back, and the new `index_ignored`."""
-    held, erased = dict.fromkeys(state.rows.live_ids()), forgotten(state.ledger)
-    known, index_ignored = {**held, **erased}, state.index_ignored
+    ids: Any,
+    groups: list[Id] | None,
+    X: Any,
+    y: Any,
+    x: Array,
+    state: RemovalState,
+    returning: Any,
+    exact: bool,
+) -> tuple[list[Id], list[Id] | None, tuple[Id, ...], bool]:
+    """The new rows' ids and groups, the forgotten ids that come back, and `index_ignored`."""
+    rows, index_ignored = state.rows, state.index_ignored
+    if rows.groups and groups is None:
+        raise ValueError("this model has groups, so add needs each row's id and its group")
     if ids is None:
         if not state.numbered:
             raise ValueError("add needs an id for each row, by which to forget it")
         first = state.next_number()
         names: list[Id] = list(range(first, first + x.shape[0]))
-        index_ignored |= has_other_index(X, y, first=first)
+        index_ignored |= has_other_index(None if isinstance(X, Table) else X, y, first=first)
     else:
         require_aligned(X=X, y=y, ids=ids)
         names = row_ids(ids, x)
-        if not _is_text(names[0]) and all(_is_text(person(name)) for name in known):
-            raise ValueError(f"this model's ids are strings, so {names[0]!r} cannot be one")
-        names = as_stored(names, known, exact)
-    aliases(dict.fromkeys(filter(_is_text, names)), "ids")
+    if groups is None:
+        names, back = _admitted(names, state, "row", returning, exact)
+        return names, None, back, index_ignored
+    known = () if rows.groups else {*rows.live_ids(), *forgotten(state.ledger)}
+    if known and (state.numbered or known.isdisjoint(as_stored(groups, known))):
+        raise ValueError(
+            "this model has no groups yet, so each of its ids would become one, but no new row's "
+            "group is among them. If its ids are people, add a row of one of them too; if they "
+            "name rows, fit again with groups"
+        )
+    groups, back = _admitted(groups, state, "group", returning, exact)
+    erased = forgotten(state.ledger)
+    for name, others in _alike(names, erased).items():
+        if not exact or str(name) in map(str, others):
+            raise ValueError(
+                f"the id {name!a} is, or looks like, that of a row which was forgotten, by "
+                f"certificate {erased[others[0]]}; leave it out, or give a new row a new id; "
+                "nothing was changed"
+            )
+    names, _ = _admitted(names, state, "row", (), exact)
+    require_one_owner(rows.live_ids() + names, rows.live_ids("group") + groups)
+    return names, groups, back, index_ignored
+
+
+def _admitted(
+    names: list[Id], state: RemovalState, unit: str, returning: Any, exact: bool
+) -> tuple[list[Id], tuple[Id, ...]]:
+    """New rows' ids or groups as the model spells them, and those that come back."""
+    held, what = dict.fromkeys(state.rows.live_ids(unit)), _PLURALS[unit]
+    known = {**held, **forgotten(state.ledger, unit)}
+    if not _is_text(names[0]) and all(_is_text(person(name)) for name in known):
+        raise ValueError(f"this model's {what} are strings, so {names[0]!r} cannot be one")
+    names = as_stored(names, known, exact)
+    aliases(dict.fromkeys(filter(_is_text, names)), what)
     new = [name for name in dict.fromkeys(names) if name not in held]
     if state.numbered and (len(new) < len(names) or any(map(_is_text, new))):
         raise ValueError(
@@ -141,22 +229,27 @@ def added_ids(
             "has; give no ids, and the numbers go on"
         )
     if odd := [name for name in new if _is_text(name) and not _is_text(next(iter(held)))]:
-        raise ValueError(f"this model's ids are integers, so {odd[0]!r} cannot be one")
-    back = returned_ids(new, as_stored(request_ids(returning), known, exact), state.ledger, exact)
+        raise ValueError(f"this model's {what} are integers, so {odd[0]!r} cannot be one")
+    returning = as_stored(request_ids(returning), known, exact)
+    back = returned_ids(new, returning, state.ledger, exact, unit)
     for name, others in () if exact else _alike(new, [*held, *new]).items():
         if others := [other for other in others if other != name]:
             raise ValueError(
                 f"the new id {name!a} looks like {listed(others)}; if they are one person, spell "
                 f"the id one way, and {_UNLESS_DIFFERENT}"
             )
-    return names, back, index_ignored
+    return names, back
 
 
 def returned_ids(
-    new: Sequence[Id], returning: Sequence[Id], ledger: Ledger, exact: bool = False
+    new: Sequence[Id],
+    returning: Sequence[Id],
+    ledger: Ledger,
+    exact: bool = False,
+    unit: str = "row",
 ) -> tuple[Id, ...]:
     """The forgotten ids that these bring back. Each must be `returning`, in either spelling."""
-    erased = forgotten(ledger)
+    erased = forgotten(ledger, unit)
     back: dict[Id, Id] = {}
     refused: dict[Id, Id] = {}
     for name, others in _alike(new, erased).items():
@@ -199,23 +292,22 @@ def widened_classes(classes: Array, new: Any, labels: Array, is_public: bool) ->
     return classes
 
 
-def grown(rows: Retained, x: Array, labels: Array, ids: list[Id], guarantee: Guarantee) -> Retained:
-    """`x` is in the dtype of the old rows. A wider one would outlive the row that brought it."""
-    if len(overflowed := (abs(x) == np.inf).nonzero()[0]):
+def grown(rows: Retained, new: Retained, guarantee: Guarantee) -> Retained:
+    """`new` is in the dtype of the old rows. A wider one would outlive the row that brought it."""
+    if len(overflowed := (abs(x := new.x) == np.inf).nonzero()[0]):
         raise ValueError(f"row {overflowed[0]} of X overflows {x.dtype}, the type of the old rows")
     check_scale(guarantee, x)
     check_addition(guarantee, x, rows.x)
-    return rows.extended(x, labels, ids)
+    return rows.extended(new)
 
 
-def require_new(rows: Retained, x: Array, labels: Array, ids: list[Id] | None) -> None:
+def require_new(rows: Retained, added: Retained, by_id: bool) -> None:
     """Raise if more of these rows are retained than chance could explain.
 
     People do repeat themselves. But a batch of which most rows are retained, or `_RUN` different
-    ones in a row, was added before. Ids are compared if they are given.
+    ones in a row, was added before.
     """
-    new = _keys(x, labels, ids)
-    held = list(compress(_keys(rows.x, rows.labels, None if ids is None else rows.ids), rows.live))
+    new, held = _keys(added, by_id), list(compress(_keys(rows, by_id), rows.live))
     count = int(np.isin(new, held).sum())
     if 2 * count > len(new) or (count and _runs(new) & _runs(held)):
         raise ValueError(
@@ -225,39 +317,77 @@ def require_new(rows: Retained, x: Array, labels: Array, ids: list[Id] | None) -
         )
 
 
+def asked_for(ids: Any, groups: Any, state: RemovalState) -> tuple[Any, str]:
+    """The ids of a request, and the unit that they name."""
+    if ids is not None and groups is not None:
+        raise TypeError("name either ids or groups, and not both")
+    if groups is not None and state.numbered:
+        raise ValueError("this model has no groups: its ids are row numbers; nothing was changed")
+    return (ids, "row") if groups is None else (groups, "group")
+
+
 def erased_ids(
-    ids: Any, state: RemovalState, *, exact: bool, skip_unknown: bool, row_numbers: bool
+    ids: Any, unit: str, state: RemovalState, *, exact: bool, skip_unknown: bool, row_numbers: bool
 ) -> tuple[tuple[Id, ...], list[Id]]:
     """The ids to erase, and those to skip. Unless `exact`, no id that looks like one is left."""
     if not (names := request_ids(ids, state.rows.count)):
         return (), []
     require_row_numbers(state, row_numbers)
-    held, unheld = dict.fromkeys(state.rows.live_ids()), []
+    held, unheld = dict.fromkeys(state.rows.live_ids(unit)), []
     if not all(name in held for name in names):
-        erased = forgotten(state.ledger)
+        erased = forgotten(state.ledger, unit)
         names = tuple(dict.fromkeys(as_stored(names, {**held, **erased}, exact)))
         unheld = [name for name in names if name not in held]
         protected.refuse_key_text(*unheld)
+        if not exact:
+            require_right_unit([name for name in unheld if name not in erased], unit, state)
         if not exact and (short := [n for n in unheld if n not in erased and lacks_digits(str(n))]):
             raise InvalidId(
                 f"the id {short[0]!r} may have lost its last digits; take it in full from where it "
                 "came; nothing was changed"
             )
+    if state.rows.groups and unit == "row" and not exact:
+        _require_no_later_rows(names, state)
     for name in names:
         held.pop(name, None)
     if not exact and (unheld or not state.rows.shared.isdisjoint(map(person, names))):
-        _require_no_survivor(names, unheld, held, forgotten(state.ledger))
+        _require_no_survivor(names, unheld, held, forgotten(state.ledger, unit))
     if unheld and not skip_unknown:
-        raise ValueError(f"{_why_unheld(unheld, state)}; nothing was changed")
+        raise ValueError(f"{_why_unheld(unheld, unit, state)}; nothing was changed")
     for name in () if exact else unheld:
         if why := fault(name):
             raise InvalidId(f"the id {name!r} {why}; nothing was changed")
         if state.numbered and _is_text(name):
-            raise ValueError(f"{_why_unheld([name], state)}; nothing was changed")
+            raise ValueError(f"{_why_unheld([name], unit, state)}; nothing was changed")
     if not held:
         raise ValueError("cannot forget every row; delete the model instead")
     skipped = set(unheld)
     return tuple(name for name in names if name not in skipped), unheld
+
+
+def require_right_unit(unknown: list[Id], unit: str, state: RemovalState) -> None:
+    """A person's id that is taken for a row's, and skipped, would leave all their rows."""
+    other = "row" if unit == "group" else "group"
+    for name in _alike(unknown, set(state.rows.live_ids(other))) if state.rows.groups else ():
+        cure = "with --group or groups=" if other == "group" else "as an id"
+        raise ValueError(
+            f"{name!a} is not among the {_PLURALS[unit]}, but among the {_PLURALS[other]}; name it "
+            f"{cure}; nothing was changed"
+        )
+
+
+def _require_no_later_rows(names: Collection[Id], state: RemovalState) -> None:
+    """In a store that took groups later, an older id is a person's, who may have newer rows."""
+    if state.ledger[0].unit is not None:
+        return
+    pairs, asked = [*zip(state.rows.ids, state.rows.names("group"), strict=True)], set(names)
+    people = {name for name, group in pairs if name == group and name in asked}
+    for group in (group for name, group in pairs if group in people and name not in asked):
+        raise ValueError(
+            f"the id {group!a} is also a group, which has other rows; to forget the person, name "
+            "it with --group or groups=, and to forget only the rows of that id, pass --exact or "
+            "exact=True; nothing was changed"
+        )
 
 
 def require_row_numbers(state: RemovalState, confirmed: bool) -> None:
@@ -292,13 +422,17 @@ def _require_no_survivor(
         )
 
 
-def _why_unheld(names: list[Id], state: RemovalState) -> str:
-    name, erased = names[0], forgotten(state.ledger)
+def _why_unheld(names: list[Id], unit: str, state: RemovalState) -> str:
+    name, erased = names[0], forgotten(state.ledger, unit)
     why = "is unknown"
     if name in erased:
         why = f"was already forgotten, by certificate {erased[name]}"
-    elif _is_text(name) and not _is_text(state.rows.live_ids()[0]):
-        why += ": this model's ids are integers" + (", its row numbers" if state.numbered else "")
+    elif _is_text(name) and not _is_text(state.rows.live_ids(unit)[0]):
+        why += (
+            f": this model's {_PLURALS[unit]} are integers" + ", its row numbers" * state.numbered
+        )
+    elif unit == "row" and state.rows.groups:
+        why += ", or went with its group"
     return f"the id {name!r} {why}" + (
         f" (and {len(names) - 1} more not held)" if names[1:] else ""
     )
@@ -317,9 +451,9 @@ def _is_text(name: Id) -> bool:
     return isinstance(name, str)
 
 
-def _keys(x: Array, labels: Array, ids: Sequence[Id | None] | None) -> list[int]:
-    names = [None] * len(labels) if ids is None else ids
-    return list(map(hash, zip(loose_hashes(x), labels.tolist(), names, strict=True)))
+def _keys(rows: Retained, by_id: bool) -> list[int]:
+    names = rows.ids if by_id else [None] * len(rows.ids)
+    return list(map(hash, zip(loose_hashes(rows.given), rows.labels.tolist(), names, strict=True)))
 
 
 def _runs(keys: list[int]) -> set[tuple[int, ...]]:

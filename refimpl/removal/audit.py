@@ -19,13 +19,16 @@ from refimpl.removal.certificate import (
 from refimpl.removal.ledger import (
     Ledger,
     Proof,
+    built_on,
     erasure_epsilon,
     forgotten,
     history_hash,
+    naming,
     private_models,
     returns,
 )
 from refimpl.removal.publication import check_certificate
+from refimpl.removal.retained import Retained
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,9 @@ class Lookup:
     ----------
     id, rows
         The id as the store spells it, and how many rows it has now.
+    unit, group
+        In a store with groups, whether the id is that of a "row" or of a "group", and the group
+        that its rows have now. Otherwise both are None.
     forgotten_by, forgotten_at, certificate
         The number and the time of its last erasure, and that certificate with every other id
         hidden. They are None if it was never erased, and stay if the person comes back.
@@ -45,8 +51,9 @@ class Lookup:
         The ε of its erasure, against someone who holds every model from then on. None if the id is
         kept, or if there is no bound.
     private_models, private_epsilon, delta
-        The private models that may have seen its rows, and the ε and δ at which together they hide
-        it. They do not cover the store's own model, which is not private for the rows it holds.
+        The private models that may have seen its rows, or were built on one that did, and the ε and
+        δ at which together they hide it. They do not cover the store's own model, which is not
+        private for the rows it holds.
     look_alikes
         Other ids, kept or forgotten, that may be the same person's.
 
@@ -61,6 +68,8 @@ class Lookup:
     """
 
     id: Id
+    unit: str | None
+    group: Id | None
     rows: int
     forgotten_by: int | None
     forgotten_at: str | None
@@ -73,27 +82,37 @@ class Lookup:
     look_alikes: tuple[Id, ...]
 
 
-def look_up(name: Id, held: list[Id], ledger: Ledger) -> Lookup:
-    erased = forgotten(ledger)
+def look_up(name: Id, unit: str, rows: Retained, ledger: Ledger) -> Lookup:
+    erased, held = forgotten(ledger, unit), rows.live_ids(unit)
     (name,) = as_stored([name], known := dict.fromkeys([*held, *erased]))
     key = person(name)
     alike = tuple(other for other in known if other != name and person(other) == key)
     if name not in known:
         hint = f", but one is spelled {alike[0]!a}" if alike else ""
+        if unit == "row" and rows.groups:
+            raise ValueError(
+                f"the store knows no row {name!r}{hint}; a person's erasure keeps no id of their "
+                "rows, so look up a person with --group or group="
+            )
         raise ValueError(f"the store has never held the id {name!r}{hint}")
-    last = max((number for number, entry in enumerate(ledger) if name in entry.ids), default=None)
-    models, delta = private_models(ledger[: erased.get(name)]), ledger[erased.get(name, -1)].delta
+    last = max(
+        (number for number, entry in naming(ledger, unit) if name in entry.ids), default=None
+    )
+    models, entry = private_models(ledger[: erased.get(name)]), ledger[erased.get(name, -1)]
+    own_unit = unit if entry.unit else None  # an id from before the groups is a whole person
     return Lookup(
         id=name,
+        unit=own_unit,
+        group=rows.live_ids("group")[held.index(name)] if own_unit and name in held else None,
         rows=held.count(name),
         forgotten_by=last,
         forgotten_at=None if last is None else ledger[last].time,
         certificate=None if last is None else ledger[last].only(name),
         came_back_with=None if last is None else returns(ledger, name, after=last),
         erasure_epsilon=erasure_epsilon(ledger, erased[name]) if name in erased else None,
-        private_models=models,
-        private_epsilon=epsilon_together(models, delta),
-        delta=delta,
+        private_models=models + built_on(models, ledger),
+        private_epsilon=epsilon_together(models, entry.delta, own_unit),
+        delta=entry.delta,
         look_alikes=alike,
     )
 
@@ -104,7 +123,7 @@ def check_model(proof: Proof | None, weights_sha256: str, key: signatures.Public
     if proof is None:
         raise VerificationError("the model is not signed: it is too old, or from another store")
     own = proof.certificate
-    _check_signer(own, name, "the model's own certificate")
+    check_signer(own, name, "the model's own certificate")
     check_certificate(own, {"weights or the classes": own.weights_sha256 == weights_sha256})
     if (len(proof.history), history_hash(proof.history)) != (own.number, own.history_sha256):
         raise VerificationError("the model's list of earlier certificates has been changed")
@@ -116,7 +135,7 @@ def check_follows(
 ) -> None:
     """That these weights are the certificate's, or those of a later one in its ledger."""
     public = signatures.public_key(key)
-    _check_signer(certificate, signatures.key_name(public), "the certificate")
+    check_signer(certificate, signatures.key_name(public), "the certificate")
     proof = check_model(proof, weights_sha256, public)
     own, number = proof.certificate, certificate.number
     if certificate.store != own.store:
@@ -136,7 +155,7 @@ def check_follows(
         )
 
 
-def _check_signer(certificate: Certificate, name: str, what: str) -> None:
+def check_signer(certificate: Certificate, name: str, what: str) -> None:
     check_seal(certificate, what)
     if certificate.public_key is None:
         raise VerificationError(f"{what} is not signed")

@@ -4,9 +4,9 @@ import hashlib
 import hmac
 import json
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -59,6 +59,15 @@ class Guarantee:
     radius: float | None
     sigma: float
     scope: str
+    encoding_share: float | None = field(default=None, kw_only=True)
+    """The share of μ² that a table's released encoding takes. The weights have the rest."""
+
+    @property
+    def mu(self) -> float | None:
+        """Of the weights and any released encoding together. Guo's mechanism has none."""
+        if self.radius is None:
+            return None
+        return 2 * self.radius / self.sigma / math.sqrt(1 - (self.encoding_share or 0))
 
     @property
     def covers_later_models(self) -> bool:
@@ -68,7 +77,7 @@ class Guarantee:
 
 @dataclass(frozen=True)
 class PrivateModel:
-    """A private model that the ledger records. Its guarantee is for all the rows of one id."""
+    """A private model that the ledger records. Its guarantee is for all of a person's rows."""
 
     number: int
     """Of the certificate that entered it."""
@@ -82,13 +91,24 @@ class PrivateModel:
     classes_public: bool
     """If not, its class list was read from the labels, and ε does not cover that."""
     budgeted: bool
+    start: int | None = None
+    """The `number` of the private model that it was built on."""
 
 
-def epsilon_together(models: tuple[PrivateModel, ...], delta: float) -> float:
-    """Gaussian releases compose to one, whose μ² is the sum of theirs."""
+class Costly(Protocol):
+    @property
+    def mu(self) -> float: ...
+
+
+def epsilon_together(models: Sequence[Costly], delta: float, unit: str | None = None) -> float:
+    """Gaussian releases compose to one, whose μ² is the sum of theirs.
+
+    The models hide a whole person. To take a "row" from one is to remove that person and add
+    another, which doubles μ.
+    """
     if not models:
         return 0.0
-    mu = math.hypot(*(model.mu for model in models))
+    mu = math.hypot(*(model.mu for model in models)) * (2 if unit == "row" else 1)
     return gaussian_epsilon(math.nextafter(mu, math.inf) if len(models) > 1 else mu, delta)
 
 
@@ -109,8 +129,11 @@ class Certificate(Guarantee):
         The scale of the noise on each weight, or under Guo's mechanism in the objective.
     scope
         What the guarantee covers, in words.
-    ids
-        The ids that this request forgot, if any.
+    encoding_share
+        If a table's encoding was released from the rows, its share of the μ² of ε and δ.
+    ids, unit
+        The ids that this request forgot, if any. In a store with groups, `unit` says what these and
+        `returned_ids` name: a "row", or a "group", which is a whole person. Otherwise it is None.
     seeded
         Whether a seed was set. Whoever knows or guesses it can subtract the noise.
     weights_sha256, rows_sha256
@@ -131,7 +154,8 @@ class Certificate(Guarantee):
         The forgotten ids that this addition let back in. An addition names no other id.
     private_models, private_epsilon
         For "forget", the private models that were published before it, and the ε at which together
-        they hide each id, at `delta`. For "publish", that one model.
+        they hide each id, at `delta`. It also covers every model that is later built on them. For
+        "publish", that one model.
     public_key, signature
         The signer's Ed25519 key, and its signature on `sha256`, both in hexadecimal.
     history_sha256
@@ -171,6 +195,7 @@ class Certificate(Guarantee):
     id_salts: tuple[str, ...] = ()
     hidden_ids: tuple[str, ...] = ()
     extract_of: str | None = None
+    unit: str | None = None
 
     def only(self, ids: Any) -> Self:
         """A copy that names these ids and hides the others. Its hash and signature still hold.
@@ -230,9 +255,13 @@ class Certificate(Guarantee):
         return certificate
 
 
-_OPTIONAL = {field.name for field in fields(Certificate) if field.default in (None, ())}
 _FLOAT_FIELDS = ("epsilon", "l2_reg", "radius", "sigma", "private_epsilon", "mu")
 _ID_FIELDS = ("ids", "returned_ids", "id_salts", "hidden_ids")
+
+
+def require_certificate(certificate: Any) -> None:
+    if not isinstance(certificate, Certificate):
+        raise TypeError("certificate must be a Certificate; Certificate.from_json reads one")
 
 
 def check_seal(certificate: Certificate, what: str = "the certificate") -> None:
@@ -268,15 +297,19 @@ def with_later_models(guarantee: Guarantee) -> Guarantee:
 
 
 def guarantee_of(certificate: Guarantee) -> Guarantee:
-    return Guarantee(*(getattr(certificate, field.name) for field in fields(Guarantee)))
+    return Guarantee(**{own.name: getattr(certificate, own.name) for own in fields(Guarantee)})
 
 
-def fields_of(certificate: Certificate) -> dict[str, Any]:
-    """An empty field that version 1 lacks is left out, so its certificates keep their hashes."""
-    values = vars(certificate) | {"private_models": tuple(map(vars, certificate.private_models))}
-    return {
-        n: value for n, value in values.items() if n not in _OPTIONAL or value not in (None, ())
+def fields_of(record: Guarantee | PrivateModel) -> dict[str, Any]:
+    """An empty field that version 1 lacks is left out, so older certificates keep their hashes."""
+    values = {
+        own.name: value
+        for own in fields(record)
+        if (value := getattr(record, own.name)) not in (None, ()) or own.default not in (None, ())
     }
+    if "private_models" in values:
+        values["private_models"] = tuple(map(fields_of, values["private_models"]))
+    return values
 
 
 def class_weight_in(values: dict[str, Any]) -> ClassWeight:
@@ -315,7 +348,7 @@ def _has_salts(certificate: Certificate) -> bool:
 
 def _id_hashes(certificate: Certificate) -> list[str]:
     named = [
-        (field, name) for field in ("ids", "returned_ids") for name in getattr(certificate, field)
+        (role, name) for role in ("ids", "returned_ids") for name in getattr(certificate, role)
     ]
     return [
         _json_hash([salt, *pair]) for salt, pair in zip(certificate.id_salts, named, strict=True)

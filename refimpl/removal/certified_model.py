@@ -22,7 +22,12 @@ from refimpl.linear.head import (
     use_embedder,
 )
 from refimpl.removal import admission, audit, ledger, store, updates
-from refimpl.removal.certificate import Certificate, VerificationError, weights_hash
+from refimpl.removal.certificate import (
+    Certificate,
+    VerificationError,
+    require_certificate,
+    weights_hash,
+)
 from refimpl.removal.ledger import Ledger
 from refimpl.removal.publication import check_certificate
 from refimpl.removal.retained import RemovalReport, RemovalState
@@ -45,24 +50,27 @@ class CertifiedModel(LinearClassifier):
     _loaded_sha256: str | None = None
     """Of an export's weights. An unsigned export has no other record of them."""
 
-    def lookup(self, id: Any, *, row_numbers: bool = False) -> audit.Lookup:
+    def lookup(
+        self, id: Any = None, *, group: Any = None, row_numbers: bool = False
+    ) -> audit.Lookup:
         """Return what the model holds of one id, and what has been published about it.
 
         Parameters
         ----------
-        id
-            One that is kept or forgotten. Any other is refused.
+        id, group
+            A row's id, or else a person's. It must be kept or forgotten.
         row_numbers
             As in `forget`.
         """
-        if len(names := request_ids(id)) != 1:
-            raise ValueError(f"lookup takes one id, not {len(names)}")
-        protected.refuse_key_text(*names)
         with self._lock:
             state = self._require_rows()
+            asked, unit = admission.asked_for(id, group, state)
+            if len(names := request_ids(asked)) != 1:
+                raise ValueError(f"lookup takes one id, not {len(names)}")
+            protected.refuse_key_text(*names)
             admission.require_row_numbers(state, row_numbers)
             self._check_hashes(hash_again=False)
-            return audit.look_up(names[0], state.rows.live_ids(), state.ledger)
+            return audit.look_up(names[0], unit, state.rows, state.ledger)
 
     def verify(self) -> bool:
         """Check the ledger and the hashes, then solve again from the retained rows alone.
@@ -92,8 +100,7 @@ class CertifiedModel(LinearClassifier):
             The `.pub` file from `keygen`, or an `Ed25519PublicKey`, whose signature it must have.
             An export has no ledger, and so needs this.
         """
-        if not isinstance(certificate, Certificate):
-            raise TypeError("certificate must be a Certificate; Certificate.from_json reads one")
+        require_certificate(certificate)
         with self._lock:
             check_is_fitted(self)
             if public_key is not None:
@@ -142,6 +149,11 @@ class CertifiedModel(LinearClassifier):
     def ids_(self) -> list[Id]:
         """The id of each retained row."""
         return self._require_rows(AttributeError).rows.live_ids()
+
+    @property
+    def groups_(self) -> list[Id] | None:
+        """The group of each retained row, or None if the model has no groups."""
+        return self._require_rows(AttributeError).rows.live_groups()
 
     @property
     def next_row_number_(self) -> int | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -9,12 +10,16 @@ import numpy as np
 from refimpl import checks, container, protected
 from refimpl.accounting.charges import noting_charges, now
 from refimpl.dispatch import Array, known_backend, to_host
-from refimpl.inputs import containers, raw, sparse
+from refimpl.embedding import Embedder
+from refimpl.inputs import containers, raw, sparse, tables
+from refimpl.inputs.ids import require_aligned
 from refimpl.inputs.labels import class_indices, classes_for, classes_in, listed_classes
+from refimpl.inputs.reading import TableReader
+from refimpl.inputs.tables import Table, as_table
 from refimpl.linear.head import file_columns, head_of
 from refimpl.linear.prediction import hashed_with
 from refimpl.mechanisms.keys import NoiseKey, key_on_stream, require_eager
-from refimpl.removal import admission, ledger, matrix, settings, signatures, store, updates
+from refimpl.removal import admission, ledger, matrix, settings, signatures, store, tabular, updates
 from refimpl.removal.certificate import Certificate, Guarantee
 from refimpl.removal.certified_model import CertifiedModel
 from refimpl.removal.ledger import Ledger, PendingEntry
@@ -39,13 +44,15 @@ class RemovableClassifier(CertifiedModel):
     loss
         "logistic" (softmax cross-entropy) or "squared" (against one-hot labels).
     l2_reg
-        The penalty λ. Rows are used as they are; the default suits rows of about unit norm.
+        The penalty λ. Vectors are used as they are; the default suits a norm of about 1.
         A fit that the penalty or the noise would ruin is refused.
     epsilon, delta
-        The guarantee of each erasure, for all later models together. No budget runs out.
+        The guarantee of each erasure, for all later models together. No budget runs out. It
+        includes what the fit learns about a table's columns.
     radius
         How near the optimum to solve; the noise grows with it. By default it is 1e-3 for logistic
-        loss and 1e-5 for squared, and less, down to 1e-6, under a larger `l2_reg`.
+        loss and 1e-5 for squared, and less, down to 1e-6, under a larger `l2_reg`. It is a quarter
+        of that for a table with undeclared columns. If it is given, finite numbers are vectors.
     mechanism
         "measured" follows Neel et al. (arXiv 2007.02923). "guo" follows Guo et al.
         (arXiv 1911.03030), and is there for comparison.
@@ -57,6 +64,8 @@ class RemovableClassifier(CertifiedModel):
         are public, and must not be computed from the rows, so "balanced" is refused.
     embedder
         An `Embedder`, or a model's name. `X` may then hold texts or images, in every method.
+    columns, text
+        As in `PrivateClassifier`. If every column is declared, the encoding depends on no row.
     perturbation
         For "guo" alone: the scale of the objective's random linear term.
     random_state
@@ -75,6 +84,8 @@ class RemovableClassifier(CertifiedModel):
         The sorted labels, as a NumPy array.
     embedder_
         The fitted embedder, or None. The certificates' hash of the weights covers its record.
+    encoding_
+        How a table's cells become the rows that `coef_` weighs, or None. Only a fit changes it.
     removal_report_
         The `guarantee` of the weights, their `class_weight`, and their `certificate_sha256`. An
         export has it too.
@@ -95,6 +106,8 @@ class RemovableClassifier(CertifiedModel):
 
     _solver: Any = None
     """Holds un-noised weights and curvature from forgotten rows, so it stays in memory."""
+    columns: Any = None  # for pickles from before there were tables
+    text: Any = None
 
     def __init__(
         self,
@@ -108,6 +121,8 @@ class RemovableClassifier(CertifiedModel):
         classes: Any = None,
         class_weight: Mapping[Any, float] | None = None,
         embedder: Any = None,
+        columns: Any = None,
+        text: Any = None,
         perturbation: float = 0.01,
         random_state: int | None = None,
         backend: str | None = None,
@@ -122,6 +137,8 @@ class RemovableClassifier(CertifiedModel):
         self.classes = classes
         self.class_weight = class_weight
         self.embedder = embedder
+        self.columns = columns
+        self.text = text
         self.perturbation = perturbation
         self.random_state = random_state
         self.backend = backend
@@ -133,6 +150,7 @@ class RemovableClassifier(CertifiedModel):
         y: Any,
         ids: Any = None,
         *,
+        groups: Any = None,
         overwrite: bool = False,
         signing_key: SigningKey | None = None,
     ) -> Self:
@@ -141,56 +159,88 @@ class RemovableClassifier(CertifiedModel):
         Parameters
         ----------
         X, y
-            The rows, of shape (rows, width), and a label for each. Sparse rows stay sparse.
+            Vectors or a table, and a label for each row. Sparse rows stay sparse. Without `columns`
+            or `text`, rows are a table's if they have categories, gaps or very unlike units.
         ids
             An integer, string, UUID, date or bytes for each row. One person's rows may share one.
             By default they are the row numbers, and never a frame's index. An id that this model
             has forgotten is refused.
+        groups
+            Whose each row is, if `ids` name single rows. Either can then be forgotten, and private
+            models protect the groups.
         overwrite
             Start a new ledger, which is tied to no file. A forgotten id is still refused.
         """
         guarantee = self._check_settings()
-        embedder = raw.own_embedder(self.embedder)
-        X = X if embedder is None else raw.unmistakable(X)
-        x, labels = admission.checked_rows(raw.stand_in(X, embedder), y)
+        embedder, is_sparse = raw.own_embedder(self.embedder), sparse.is_sparse(X)
+        reader = TableReader(self.columns, self.text, tabular.no_embedding)
+        is_table = self.columns is not None or bool(reader.text)
+        if may_be_table := is_table or (embedder is None and not is_sparse):
+            x, labels = admission.checked_rows(X, y, reader)
+        else:
+            X = X if embedder is None else raw.unmistakable(X)
+            x, labels = admission.checked_rows(raw.stand_in(X, embedder), y)
         if (listed := listed_classes(self.classes)) is None:
             classes = classes_in(labels)
         else:
             classes = classes_for(listed, labels.dtype.kind == "U")
         indices = class_indices(labels, classes)
         names, index_ignored = admission.fit_ids(ids, X, y, x)
+        if people := admission.row_groups(groups, ids, X, y, x):
+            admission.require_one_owner(names, people)
+        layout = x.layout() if isinstance(x, Table) else None
+        if may_be_table and not is_table:
+            by_units = self.radius is None and guarantee.radius is not None
+            if not (is_table := tabular.is_table(x, people or names, by_units)):
+                x = tabular.as_matrix(X, x)
         with self._lock:
             old = self._state
             earlier = old.ledger if old and listed is None else ()
             pairs = settings.weight_pairs(self.class_weight, classes, earlier)
-            entries, numbered = admission.continued_ledger(old, names, ids is None, overwrite)
-            pending, key = self._pending("fit", entries, signing_key), self._key(len(entries))
-            if (vectors := raw.embedded(X, embedder)) is not X:
-                X = x = containers.features(vectors)
-            raw.require_record(embedder, x.shape[1])
-            layout = containers.layout(X, x)
-            if not (is_sparse := sparse.is_sparse(X)):  # before the copy
-                require_room(to_host(x), len(classes), guarantee)
-            values = matrix.copy_of(x, is_sparse)
+            entries, numbered = admission.continued_ledger(
+                old, names, people, ids is None, overwrite
+            )
+            pending = self._pending("fit", entries, signing_key, grouped=bool(people))
+            key, encoding, cells = self._key(len(entries)), None, None
+            if is_table:
+                if reader.text:
+                    embedder = embedder or Embedder(images=False)
+                    x = TableReader(
+                        self.columns, self.text, partial(raw.embedded, embedder=embedder)
+                    ).read(X, 0)
+                table, keeps_radius = as_table(x), self.radius is not None
+                encoding, guarantee = tabular.encoding_of(
+                    table, self.columns, names, people, guarantee, keeps_radius, key
+                )
+                require_room(
+                    np.broadcast_to(np.float32(0), (len(table), encoding.width)),
+                    len(classes),
+                    guarantee,
+                )
+                layout, cells, values = table.layout(), matrix.cells_of(table), encoding.rows(table)
+                like = values if isinstance(x, Table) else x
+            else:
+                if (vectors := raw.embedded(X, embedder)) is not X:
+                    X = x = containers.features(vectors)
+                raw.require_record(embedder, x.shape[1])
+                if not (layout and tabular.is_plain_columns(X)):
+                    layout = containers.layout(X, x)
+                if not is_sparse:  # before the copy
+                    require_room(to_host(x), len(classes), guarantee)
+                values = matrix.copy_of(x, is_sparse)
+                like = sparse.expanded(x[:1]) if isinstance(x, sparse.CompressedRows) else x
+            rows = Retained.of(values, indices, names, people, cells)
             if old and ledger.private_models(entries):
-                admission.require_same_people(old.rows, values, names)
-            rows = Retained.of(values, indices, names)
+                admission.require_same_people(old.rows, rows)
             settings.check_scale(guarantee, rows.x)
             report = RemovalReport(guarantee, listed is not None, "", b"", pairs)
             state = RemovalState(rows, b"", entries, 0.0, index_ignored, numbered)
-            like = sparse.expanded(x[:1]) if isinstance(x, sparse.CompressedRows) else x
+            reading = hashed_with(embedder, encoding)
             update = updates.new_weights(
-                pending,
-                report,
-                state,
-                classes,
-                key,
-                like,
-                self.backend,
-                hashed_with(embedder, None),
+                pending, report, state, classes, key, like, self.backend, reading
             )
             carried = self._carried_over(state, layout, overwrite)
-            self._adopt(classes, layout, embedder)
+            self._adopt(classes, layout, embedder, encoding)
             self.__dict__.update(update, **carried)
         return self
 
@@ -200,6 +250,7 @@ class RemovableClassifier(CertifiedModel):
         y: Any,
         ids: Any = None,
         *,
+        groups: Any = None,
         returning: Any = (),
         exact: bool = False,
         again: bool = False,
@@ -212,11 +263,13 @@ class RemovableClassifier(CertifiedModel):
 
         Parameters
         ----------
-        X, y, ids
+        X, y, ids, groups
             As in `fit`. The labels must be among `classes_`. An id may have rows already. If the
-            fit had no ids, then by default the row numbers go on.
+            fit had no ids, then by default the row numbers go on. If it had no groups and these
+            rows do, each of the older ids becomes a group.
         returning
             The forgotten ids whose people have come back. Any other forgotten id is refused.
+            With groups, these are groups.
         exact
             An id that looks like another, held or forgotten, is a different person's. By default
             it is refused.
@@ -234,30 +287,46 @@ class RemovableClassifier(CertifiedModel):
         """
         with self._lock:
             state, report = self._require_rows(), self.removal_report_
-            pending = self._pending("add", state.ledger, signing_key)
-            embedder = head_of(self).embedder
-            X = X if embedder is None else raw.unmistakable(X)
-            x, labels = admission.checked_rows(raw.stand_in(X, embedder), y)
+            pending = self._pending("add", state.ledger, signing_key, groups is not None)
+            embedder, encoding = (head := head_of(self)).embedder, head.encoding
+            if encoding is None:
+                X = X if embedder is None else raw.unmistakable(X)
+                x, labels = admission.checked_rows(raw.stand_in(X, embedder), y)
+            else:
+                require_aligned(X=X, y=y)
+                unembedded = tables.read(X, encoding.schema, tabular.no_embedding)
+                x, labels = admission.checked_rows(unembedded, y, TableReader())
             is_public = report.classes_public
             classes = admission.widened_classes(self.classes_, new_classes, labels, is_public)
-            indices = class_indices(labels, classes)
-            names, back, index_ignored = admission.added_ids(ids, X, y, x, state, returning, exact)
-            if (vectors := raw.embedded(X, embedder)) is not X:
-                X = x = containers.features(vectors)
-            self._check_layout(X, x)
-            rows = self._relabelled(state.rows, self.classes_, classes)
-            values = matrix.copy_of(x, sparse.is_sparse(rows.x), rows.x.dtype)
+            indices, people = (
+                class_indices(labels, classes),
+                admission.row_groups(groups, ids, X, y, x),
+            )
+            names, people, back, index_ignored = admission.added_ids(
+                ids, people, X, y, x, state, returning, exact
+            )
+            rows, cells = self._relabelled(state.rows, self.classes_, classes, bool(people)), None
+            if encoding is None:
+                if (vectors := raw.embedded(X, embedder)) is not X:
+                    X = x = containers.features(vectors)
+                self._check_layout(X, x)
+                values = matrix.copy_of(x, sparse.is_sparse(rows.x), rows.x.dtype)
+            else:
+                x = tables.read(X, encoding.schema, embedder) if encoding.schema.texts else x
+                values, cells = encoding.rows(x), matrix.cells_of(x)
+            new = Retained.of(values, indices, names, people, cells)
             if not again:
-                admission.require_new(rows, values, indices, None if state.numbered else names)
-            rows = admission.grown(rows, values, indices, names, report.guarantee)
+                admission.require_new(rows, new, by_id=not state.numbered)
+            rows = admission.grown(rows, new, report.guarantee)
             state = replace(state, rows=rows, index_ignored=index_ignored)
             self._update(replace(pending, returned_ids=back), state, classes)
             return self.certificate_
 
     def forget(
         self,
-        ids: Any,
+        ids: Any = None,
         *,
+        groups: Any = None,
         exact: bool = False,
         skip_unknown: bool = False,
         row_numbers: bool = False,
@@ -270,6 +339,8 @@ class RemovableClassifier(CertifiedModel):
         ids
             One id or several. If one is unknown or already forgotten, or if an id that looks like
             one of them would be kept, nothing changes.
+        groups
+            In place of `ids`, whole people. The certificate names them, and none of their rows.
         exact
             Ids that only look like these are different people's, and are kept.
         skip_unknown
@@ -285,36 +356,45 @@ class RemovableClassifier(CertifiedModel):
         """
         with self._lock:
             state = self._require_rows()
+            asked, unit = admission.asked_for(ids, groups, state)
             names, skipped = admission.erased_ids(
-                ids, state, exact=exact, skip_unknown=skip_unknown, row_numbers=row_numbers
+                asked, unit, state, exact=exact, skip_unknown=skip_unknown, row_numbers=row_numbers
             )
             if not names and (skipped or not self._has_empty_class()):
-                earlier = ledger.certificates_of(skipped, state.ledger)
+                earlier = ledger.certificates_of(skipped, state.ledger, unit)
                 return earlier[-1] if earlier else state.ledger[-1].only(())
-            pending = replace(self._pending("forget", state.ledger, signing_key), ids=names)
-            positions = state.rows.positions(names)
+            pending = self._pending("forget", state.ledger, signing_key, bool(state.rows.groups))
+            pending = replace(pending, ids=names, unit=pending.unit and unit)
+            positions = state.rows.positions(names, unit)
             rest = replace(state, rows=state.rows.without(positions))
             self._update(pending, rest, self.classes_, positions if names else None)
             state.rows.wipe(positions)
             return self.certificate_
 
     def train_private(
-        self, estimator: Any, *, public: Any = None, signing_key: SigningKey | None = None
+        self,
+        estimator: Any,
+        *,
+        public: Any = None,
+        start: Any = None,
+        signing_key: SigningKey | None = None,
     ) -> Any:
         """Fit a private model on the retained rows, and enter it in the ledger.
 
         Each later erasure's certificate lists it. So that none goes unrecorded, this model is first
         saved to the file that it was loaded from or first saved to, and to the one it was last.
+        A signed store signs it, for `PrivateClassifier.verify_certificate`.
 
         Parameters
         ----------
         estimator
-            A `PrivateClassifier`, of which a fitted clone is returned. The ids are its groups,
-            unless they are row numbers. If it has no `classes`, it takes those that this model was
-            given. It takes this model's embedder. Its budget also pays for the earlier private
-            models, if it has not yet.
-        public
-            As in `PrivateClassifier.fit`.
+            A `PrivateClassifier`, of which a fitted clone is returned. It protects the groups, or
+            else the ids. If it has no `classes`, it takes those that this model was given. It takes
+            this model's embedder and declared columns, and makes an encoding of its own. Its budget
+            also pays for the earlier private models, if it has not yet.
+        public, start
+            As in `PrivateClassifier.fit`. The start must be a private model of this ledger, since
+            nobody could say whom any other has seen.
 
         Examples
         --------
@@ -330,7 +410,7 @@ class RemovableClassifier(CertifiedModel):
             noting_charges(),
             store.publishing(self._homes, state := self._require_rows(), only_reads=False) as files,
         ):
-            pending = self._pending("publish", state.ledger, signing_key)
+            pending = self._pending("publish", state.ledger, signing_key, bool(state.rows.groups))
             self.check_records()  # the new certificate repeats the last one's hashes
             private = updates.private_clone(estimator, self, state)
             for file in files:
@@ -340,7 +420,9 @@ class RemovableClassifier(CertifiedModel):
                     )
                 store.require_no_loss(file, self._contents(state), state.ledger)
                 container.require_writable(file, successor=protected.ROWS)
-            self.__dict__.update(updates.new_private_model(pending, private, self, state, public))
+            self.__dict__.update(
+                updates.new_private_model(pending, private, self, state, public, start)
+            )
             for file in files:
                 store.save(file, self._contents(self._state), self._require_rows(), (), False)
             return private
@@ -363,6 +445,9 @@ class RemovableClassifier(CertifiedModel):
         self._key(number=0)
         ledger.signer((), self.signing_key)
         raw.own_embedder(self.embedder)
+        has_text = bool(TableReader(self.columns, self.text).text)
+        if self.embedder is not None and self.columns is not None and not has_text:
+            raise ValueError("with columns, an embedder needs text=, the columns that it embeds")
         settings.check_class_weight(self.class_weight)
         return settings.linear_head_guarantee(**{n: getattr(self, n) for n in store.SETTINGS})
 
@@ -373,9 +458,11 @@ class RemovableClassifier(CertifiedModel):
             checks.integer("random_state", self.random_state, minimum=0)
         return key_on_stream(self.random_state, number)
 
-    def _pending(self, action: str, entries: Ledger, key: SigningKey | None) -> PendingEntry:
+    def _pending(
+        self, action: str, entries: Ledger, key: SigningKey | None, grouped: bool
+    ) -> PendingEntry:
         signer = ledger.signer(entries, self.signing_key if key is None else key)
-        return PendingEntry(action, now(), signer)
+        return PendingEntry(action, now(), signer, unit="group" if grouped else None)
 
     def _carried_over(
         self, state: RemovalState, layout: dict[str, Any], overwrite: bool
@@ -392,12 +479,14 @@ class RemovableClassifier(CertifiedModel):
                 kept["feature_names_in_"] = self.feature_names_in_
         return kept
 
-    def _relabelled(self, rows: Retained, old: Array, new: Array) -> Retained:
-        if len(new) == len(old):
+    def _relabelled(
+        self, rows: Retained, old: Array, new: Array, grouped: bool = False
+    ) -> Retained:
+        if len(new) == len(old) and (rows.groups or not grouped):
             return rows
         # The rows are hashed anew, which would make a changed one look sound.
         self._require_rows().check(hash_again=True)
-        return rows.relabelled(old, new)
+        return rows.relabelled(old, new, grouped)
 
     def _update(
         self, pending: PendingEntry, state: RemovalState, labelled: Array, removed: Array = None

@@ -1,5 +1,6 @@
 """The chain of certificates: the fit's, and then one for each request."""
 
+import functools
 import hashlib
 import itertools
 import math
@@ -36,6 +37,7 @@ class PendingEntry:
     signing_key: Ed25519PrivateKey | None
     ids: tuple[Id, ...] = ()
     returned_ids: tuple[Id, ...] = ()
+    unit: str | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ def entered(ledger: Ledger, draft: Certificate, pending: PendingEntry) -> Ledger
         time=pending.time,
         ids=pending.ids,
         returned_ids=pending.returned_ids,
+        unit=pending.unit,
         format_version=CERTIFICATE_VERSION,
         store=_store_name(ledger) if ledger else secrets.token_hex(16),
         number=len(ledger),
@@ -75,7 +78,7 @@ def entered(ledger: Ledger, draft: Certificate, pending: PendingEntry) -> Ledger
     )
     if entry.action == "forget":
         models = private_models(ledger)
-        epsilon = epsilon_together(models, entry.delta)
+        epsilon = epsilon_together(models, entry.delta, entry.unit)
         entry = replace(entry, private_models=models, private_epsilon=epsilon)
     if key is not None:
         entry = replace(
@@ -135,10 +138,15 @@ def check_links(ledger: Ledger) -> None:
             raise VerificationError(f"certificate {number} hides ids that the ledger must hold")
 
 
-def forgotten(ledger: Ledger) -> dict[Id, int]:
+def naming(ledger: Ledger, unit: str) -> list[tuple[int, Certificate]]:
+    """The entries whose ids are of a "row" or a "group". Without groups, an id is both."""
+    return [(number, entry) for number, entry in enumerate(ledger) if entry.unit in (None, unit)]
+
+
+def forgotten(ledger: Ledger, unit: str = "row") -> dict[Id, int]:
     """Each id that is forgotten and has not come back, and the number of its certificate."""
     numbers: dict[Id, int] = {}
-    for number, entry in enumerate(ledger):
+    for number, entry in naming(ledger, unit):
         for name in entry.returned_ids:
             numbers.pop(name, None)
         numbers.update(dict.fromkeys(entry.ids, number))
@@ -147,6 +155,8 @@ def forgotten(ledger: Ledger) -> dict[Id, int]:
 
 def returns(ledger: Ledger, name: Id, after: int) -> int | None:
     """The number of the first certificate after that one that let this id back in."""
+    if ledger[after].unit == "row":  # only people come back
+        return None
     return next((n for n in range(after + 1, len(ledger)) if name in ledger[n].returned_ids), None)
 
 
@@ -169,9 +179,19 @@ def private_models(ledger: Ledger) -> tuple[PrivateModel, ...]:
     return tuple(model for entry in entered for model in entry.private_models)
 
 
-def certificates_of(ids: list[Id], ledger: Ledger) -> list[Certificate]:
+def built_on(models: tuple[PrivateModel, ...], ledger: Ledger) -> tuple[PrivateModel, ...]:
+    """The ledger's other private models that a chain of starts leads to from one of these."""
+    numbers, found = {model.number for model in models}, []
+    for model in private_models(ledger):
+        if model.start in numbers and model.number not in numbers:
+            numbers.add(model.number)
+            found.append(model)
+    return tuple(found)
+
+
+def certificates_of(ids: list[Id], ledger: Ledger, unit: str = "row") -> list[Certificate]:
     """Those that forgot any of `ids`, with every other id hidden."""
-    numbers = forgotten(ledger)
+    numbers = forgotten(ledger, unit)
     asked = numbers.keys() & set(ids)
     found = [ledger[number] for number in sorted({numbers[name] for name in asked})]
     return [entry.only([name for name in entry.ids if name in asked]) for entry in found]
@@ -202,10 +222,16 @@ def from_lines(data: bytes) -> Ledger:
 
 def _check_private_models(ledger: Ledger) -> None:
     models: tuple[PrivateModel, ...] = ()
-    least = 0.0
+    least = functools.cache(lambda count, *terms: epsilon_together(models[:count], *terms))
     for number, entry in enumerate(ledger):
         if entry.action == "publish":
+            known = {None, *(model.number for model in models)}
+            if any(model.start not in known for model in entry.private_models):
+                raise VerificationError(f"certificate {number} names a start that is not on record")
             models += entry.private_models
-            least = epsilon_together(models, entry.delta) * (1 - 1e-9)  # machines round apart
-        elif entry.ids and (entry.private_models != models or (entry.private_epsilon or 0) < least):
-            raise VerificationError(f"certificate {number} misstates the private models before it")
+        elif entry.ids:
+            due = least(len(models), entry.delta, entry.unit) * (1 - 1e-9)  # machines round apart
+            if entry.private_models != models or (entry.private_epsilon or 0) < due:
+                raise VerificationError(
+                    f"certificate {number} misstates the private models before it"
+                )

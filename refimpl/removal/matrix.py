@@ -2,6 +2,7 @@
 
 Like the dtype, the form is public and set by the fit, so it keeps no trace of a forgotten row.
 A CSR matrix holds no zeros, and each row's columns rise, so equal rows have equal bytes.
+A store of a table also keeps its raw cells, as one more matrix.
 """
 
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import numpy as np
 
 from refimpl.dispatch import Array, to_host
 from refimpl.inputs.sparse import CompressedRows, dense, is_scipy
+from refimpl.inputs.tables import Schema, Table
 
 _HASHED_ENTRIES = 2**15  # a float64 copy of this many stays in the cache
 
@@ -48,6 +50,29 @@ def from_tensors(tensors: dict[str, Array]) -> Array:
     if not x.has_canonical_format:
         raise ValueError("a sparse row's columns do not rise")
     return x
+
+
+def cells_of(table: Table) -> Array:
+    """A table as one float64 matrix: numbers, the hashes' high and low halves, and vectors."""
+    hashes = np.zeros(table.numbers.shape, np.uint64)
+    for j, own in table.categories.items():
+        hashes[:, j] = own
+    numbers = np.where(np.isnan(table.numbers), np.nan, table.numbers)  # one NaN, for the hash
+    vectors = (table.vectors[name] for name in table.columns if name in table.vectors)
+    parts = [numbers, *np.divmod(hashes, np.uint64(2**32)), *vectors]
+    return np.ascontiguousarray(np.hstack(parts, dtype=np.float64))
+
+
+def table_of(cells: Array, schema: Schema) -> Table:
+    """The inverse of `cells_of`."""
+    widths = {name: own for name, own in zip(schema.names, schema.widths, strict=True) if own}
+    ends = np.cumsum([len(schema.plain)] * 3 + [*widths.values()])
+    if cells.shape[1] != ends[-1]:
+        raise ValueError("the rows and the encoding differ in size")
+    numbers, high, low, *vectors = np.split(cells, ends[:-1], axis=1)
+    hashes = np.asfortranarray(high.astype(np.uint64) << np.uint64(32) | low.astype(np.uint64))
+    matrices = {n: own.astype(np.float32) for n, own in zip(widths, vectors, strict=True)}
+    return Table(schema, np.asfortranarray(numbers), dict(enumerate(hashes.T)), matrices)
 
 
 def stacked(first: Array, second: Array) -> Array:

@@ -94,7 +94,9 @@ def check_certificate(certificate: Certificate, matches: Mapping[str, bool]) -> 
     if certificate.mechanism != ("guo" if radius is None else "measured"):
         raise VerificationError("the certificate's mechanism does not go with its radius")
     if radius is not None:
-        needed = noise_scale(radius, certificate.epsilon, certificate.delta)
+        if not 0 <= (share := certificate.encoding_share or 0) < 1:
+            raise VerificationError("the certificate's encoding takes no share between 0 and 1")
+        needed = noise_scale(radius, certificate.epsilon, certificate.delta) / math.sqrt(1 - share)
         if not certificate.sigma >= needed * (1 - 1e-12):  # μ's last digit differs by machine
             raise VerificationError("the certificate's sigma is too small for its epsilon")
 

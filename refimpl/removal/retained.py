@@ -36,45 +36,76 @@ class Retained:
     live: Array
     shared: frozenset[Id]
     """Each `person` key that several ids had, so that most removals need not look for others."""
+    groups: list[Id | None] | None = None
+    """Whose each row is. Without them, an id is a person."""
+    cells: Array = None
+    """A table's, as `matrix.cells_of` gives them. `x` is then their encoding."""
 
     @classmethod
-    def of(cls, x: Array, labels: Array, ids: list[Id]) -> Self:
+    def of(
+        cls,
+        x: Array,
+        labels: Array,
+        ids: list[Id],
+        groups: list[Id] | None = None,
+        cells: Array = None,
+    ) -> Self:
         """Takes ownership of the arrays."""
-        table = row_digests(x, labels, ids)
-        return cls(x, labels, list(ids), table, np.ones(len(ids), dtype=bool), _shared(ids))
+        table = row_digests(x if cells is None else cells, labels, ids, groups)
+        live, shared = np.ones(len(ids), dtype=bool), _shared(ids) | _shared(groups or [])
+        return cls(x, labels, [*ids], table, live, shared, groups and [*groups], cells)
 
     @property
     def count(self) -> int:
         return int(self.live.sum())
 
-    def live_ids(self) -> list[Id]:
-        return [name for name in self.ids if name is not None]
+    @property
+    def given(self) -> Array:
+        """The values as they came, which are saved and hashed."""
+        return self.x if self.cells is None else self.cells
+
+    def names(self, unit: str) -> list[Id | None]:
+        """Each row's id or, for the unit "group", its person's."""
+        return self.groups if self.groups and unit == "group" else self.ids
+
+    def live_ids(self, unit: str = "row") -> list[Id]:
+        return [name for name in self.names(unit) if name is not None]
+
+    def live_groups(self) -> list[Id] | None:
+        return self.live_ids("group") if self.groups else None
 
     def commitment(self, secret: bytes) -> str:
         return hmac.new(secret, self.digests[self.live].tobytes(), "sha256").hexdigest()
 
-    def positions(self, ids: Iterable[Id]) -> Array:
+    def positions(self, ids: Iterable[Id], unit: str) -> Array:
         wanted = set(ids)
-        return np.array([at for at, name in enumerate(self.ids) if name in wanted], np.intp)
+        return np.array([at for at, name in enumerate(self.names(unit)) if name in wanted], np.intp)
 
     def without(self, positions: Array) -> Self:
         """Shares its arrays with this object, whose rows stay until `wipe`."""
-        ids, live = self.ids.copy(), self.live.copy()
+        ids, groups, live = self.ids.copy(), self.groups and self.groups.copy(), self.live.copy()
         for at in positions.tolist():
-            ids[at] = None
+            ids[at] = (groups or ids)[at] = None
         live[positions] = False
         from refimpl_common.removal.sparse import without_rows  # which predicting does not need
 
         x = without_rows(self.x, positions) if is_scipy(self.x) else self.x
-        return replace(self, x=x, ids=ids, live=live)
+        return replace(self, x=x, ids=ids, groups=groups, live=live)
 
-    def extended(self, x: Array, labels: Array, ids: list[Id]) -> Self:
+    def extended(self, new: Self) -> Self:
         """A compact copy with more rows. The old digests stay, so a changed row still shows."""
-        old, new = self.compact(), self.of(x, labels, ids)
+        old = self.compact()
         arrays = {n: np.concatenate([getattr(old, n), getattr(new, n)]) for n in _ARRAYS}
-        names = old.live_ids() + ids
+        ids, groups = old.live_ids() + new.live_ids(), old.live_groups()
+        groups = groups and groups + new.live_ids("group")
         return replace(
-            old, x=matrix.stacked(old.x, x), ids=[*names], shared=_shared(names), **arrays
+            old,
+            x=matrix.stacked(old.x, new.x),
+            cells=None if old.cells is None else np.concatenate([old.cells, new.cells]),
+            ids=[*ids],
+            groups=groups and [*groups],
+            shared=_shared(ids) | _shared(groups or []),
+            **arrays,
         )
 
     def wipe(self, positions: Array) -> None:
@@ -82,17 +113,23 @@ class Retained:
         if is_scipy(self.x):  # of which `without` has made a copy
             self.x.data[:] = self.x.indices[:] = 0
         else:
-            self.x[positions] = 0
+            self.x[positions] = self.given[positions] = 0
 
     def compact(self) -> Self:
         """A copy that shows no trace of where rows were."""
-        arrays = {name: getattr(self, name)[self.live] for name in _ARRAYS}
-        return replace(self, x=self.x[self.live], ids=[*self.live_ids()], **arrays)
+        names = (*_ARRAYS, "x", *(() if self.cells is None else ["cells"]))
+        arrays = {name: getattr(self, name)[self.live] for name in names}
+        groups = self.groups and [*self.live_ids("group")]
+        return replace(self, ids=[*self.live_ids()], groups=groups, **arrays)
 
-    def relabelled(self, old: Array, new: Array) -> Self:
-        """A compact copy, whose labels count the `new` classes."""
+    def relabelled(self, old: Array, new: Array, grouped: bool = False) -> Self:
+        """A compact copy, whose labels count the `new` classes. If it is to be `grouped` and is
+        not yet, each id becomes a group.
+        """
         rows = self.compact()
-        return self.of(rows.x, class_indices(old[rows.labels], new), rows.live_ids())
+        groups = rows.live_ids("group") if grouped or rows.groups else None
+        labels = class_indices(old[rows.labels], new)
+        return self.of(rows.x, labels, rows.live_ids(), groups, rows.cells)
 
     def occurring(self, classes: Array) -> Array:
         """The classes that have a row. Any other name would show that a forgotten row had it."""
@@ -137,35 +174,43 @@ class RemovalState:
         """That the ledger is whole, and the rows are its last certificate's."""
         check_chain(self.ledger)
         rows = self.rows
-        if kept := forgotten(self.ledger).keys() & set(rows.ids):
-            raise VerificationError(f"the id {min(kept)!r} is certified as forgotten, but is kept")
+        for unit in ("row", "group") if rows.groups else ("row",):
+            for name in forgotten(self.ledger, unit).keys() & set(rows.names(unit)):
+                raise VerificationError(f"the id {name!r} is certified as forgotten, but is kept")
         if hash_again:
-            rows = replace(rows, digests=row_digests(rows.x, rows.labels, rows.ids))
+            rows = replace(
+                rows, digests=row_digests(rows.given, rows.labels, rows.ids, rows.groups)
+            )
         if rows.commitment(self.secret) != self.ledger[-1].rows_sha256:
             raise VerificationError("the rows, labels or ids are not those last certified")
 
     def overlap(self, new: Self) -> tuple[bool, bool]:
         """Whether a new fit shares a person with this one, and whether a row under one id."""
         before, after = (
-            dict(zip(matrix.loose_hashes(rows.x), map(str, rows.ids), strict=True))
+            dict(zip(matrix.loose_hashes(rows.given), map(str, rows.ids), strict=True))
             for rows in (self.rows.compact(), new.rows)
         )
         same_row = any(before.get(row) == name for row, name in after.items())
         if self.numbered or new.numbered:
             return not before.keys().isdisjoint(after), same_row
-        return not {*map(str, self.rows.live_ids())}.isdisjoint(map(str, new.rows.ids)), same_row
+        people = {*map(str, self.rows.live_ids("group"))}
+        return same_row or not people.isdisjoint(map(str, new.rows.names("group"))), same_row
 
     def next_number(self) -> int:
         """For a model whose ids are row numbers. None is used twice, even a forgotten one."""
         return max(map(int, [*self.rows.live_ids(), *forgotten(self.ledger)])) + 1
 
 
-def row_digests(x: Array, labels: Array, ids: Sequence[Id | None]) -> Array:
-    """For each row, the SHA-256 of the JSON `[id, label]` and then its values."""
+def row_digests(
+    x: Array, labels: Array, ids: Sequence[Id | None], groups: Sequence[Id | None] | None
+) -> Array:
+    """Each row's SHA-256: of the JSON `[id, label]` or `[id, label, group]`, and its values."""
     if not x.shape[0] == len(labels) == len(ids):
         raise ValueError("the rows, the labels and the ids differ in number")
-    digests = bytearray()
-    for row, label, name in zip(matrix.certified_bytes(x), labels.tolist(), ids, strict=True):
+    digests, rest = bytearray(), labels.tolist()
+    if groups:
+        rest = [f"{label}, {json.dumps(group)}" for label, group in zip(rest, groups, strict=True)]
+    for row, label, name in zip(matrix.certified_bytes(x), rest, ids, strict=True):
         # `json.dumps` of the pair would take longer than the hash.
         text = name if type(name) is int else json.dumps(name)
         digest = hashlib.sha256(f"[{text}, {label}]".encode())

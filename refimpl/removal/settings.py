@@ -17,6 +17,7 @@ from refimpl.removal.matrix import squared_lengths
 from refimpl.removal.publication import MECHANISMS
 
 _LARGEST_DEFAULT_RADIUS = {"logistic": 1e-3, "squared": 1e-5}
+_ENCODING_SHARE = 15 / 16  # since a smaller radius makes up for what the weights lack
 _MAX_WEIGHT = 1e6
 _HOPELESS = 1e4  # times the tolerance; separable rows have been solved at 200
 
@@ -58,6 +59,25 @@ def linear_head_guarantee(*, mechanism: Any, perturbation: Any, **settings: Any)
     if mechanism == "guo":
         return replace(guarantee, mechanism="guo", radius=None, sigma=perturbation)
     return guarantee
+
+
+def with_encoding(guarantee: Guarantee, keeps_radius: bool) -> Guarantee:
+    """The same ε and δ, for the weights and a released encoding together. See `tabular`."""
+    if guarantee.radius is None:
+        raise ValueError(
+            "Guo's mechanism has no share of epsilon for a table's encoding; declare every column "
+            "with columns="
+        )
+    rest = math.sqrt(1 - _ENCODING_SHARE)
+    radius = guarantee.radius * (1 if keeps_radius else rest)
+    return replace(
+        guarantee,
+        radius=radius,
+        sigma=noise_scale(radius, guarantee.epsilon, guarantee.delta) / rest,
+        scope="Covers, for any one person, the weights of a linear head and its table's encoding, "
+        f"which is a private release from the rows of the fit, and stays. {LIMITS}",
+        encoding_share=_ENCODING_SHARE,
+    )
 
 
 def check_scale(guarantee: Guarantee, x: Array) -> None:

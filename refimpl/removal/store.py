@@ -13,7 +13,6 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ import numpy as np
 
 from refimpl import container, disk, protected
 from refimpl.container import STORE_FILE, Contents
+from refimpl.inputs.encoding import Encoding
 from refimpl.inputs.ids import row_ids
 from refimpl.removal import matrix
 from refimpl.removal.certificate import (
@@ -36,6 +36,7 @@ from refimpl.removal.retained import RemovalReport, RemovalState, Retained
 KIND = "RemovableClassifier"
 SETTINGS = ("loss", "l2_reg", "epsilon", "delta", "radius", "mechanism", "perturbation")
 _FLAGS = ("index_ignored", "numbered")
+_UNITS = ("row", "group")
 
 Homes = tuple[str, ...]
 """Absolute names of files and of stores' folders. As text, a pickle opens on any system."""
@@ -43,7 +44,7 @@ Homes = tuple[str, ...]
 
 def add_report(contents: Contents, report: RemovalReport) -> None:
     contents.sections["report"] = {
-        "terms": asdict(report.guarantee),
+        "terms": fields_of(report.guarantee),
         "classes_public": report.classes_public,
         "certificate_sha256": report.certificate_sha256,
         **({"salt": report.salt.hex()} if report.salt else {}),
@@ -78,8 +79,9 @@ def add_state(contents: Contents, state: RemovalState) -> None:
         "ids": json.dumps(rows.ids).encode(),
         "ledger": to_lines(state.ledger),
         "secret": state.secret,
+        **({"groups": json.dumps(rows.groups).encode()} if rows.groups else {}),
     }
-    contents.tensors.update(matrix.tensors_of(rows.x), labels=rows.labels)
+    contents.tensors.update(matrix.tensors_of(rows.given), labels=rows.labels)
     contents.tensors.update({name: np.frombuffer(blob, np.uint8) for name, blob in blobs.items()})
 
 
@@ -89,7 +91,10 @@ def read_state(contents: Contents, report: RemovalReport) -> RemovalState | None
         return None
     x, labels = matrix.from_tensors(tensors), np.require(tensors["labels"], requirements="W")
     ids, lines, secret = (tensors[name].tobytes() for name in ("ids", "ledger", "secret"))
-    classes, width = tensors["coef"].shape
+    (classes, width), cells = tensors["coef"].shape, None
+    if record := contents.sections["config"].get("encoding"):
+        encoding, cells = Encoding.from_json(record), x
+        x = encoding.rows(matrix.table_of(cells, encoding.schema))
     if x.shape != (len(labels), width):
         raise ValueError("the rows, the labels and the weights differ in size")
     if not 0 <= labels.min() <= labels.max() < classes:
@@ -98,7 +103,8 @@ def read_state(contents: Contents, report: RemovalReport) -> RemovalState | None
     _require_report_of(certificates[-1], report)
     if report.proof != proof_of(certificates):
         raise ValueError("the signed certificate and its history do not match the ledger")
-    rows = Retained.of(x, labels, row_ids(json.loads(ids), x))
+    groups = row_ids(json.loads(tensors["groups"].tobytes()), x) if "groups" in tensors else None
+    rows = Retained.of(x, labels, row_ids(json.loads(ids), x), groups, cells)
     flags = {name: name in contents.sections for name in _FLAGS}
     # Version 1 has no such flag, but its command line named the column of ids if there was one.
     if (columns := contents.sections["config"]["columns"]) and not {"id", "images"} & {*columns}:
@@ -198,10 +204,11 @@ def _files(homes: Homes) -> list[Path]:
 def _require_no_erasure(homes: Homes, state: RemovalState) -> None:
     for file in dict.fromkeys(_files(homes)):
         lacked = _unseen(file, state.ledger)
-        held = set(map(str, state.rows.live_ids())) if lacked else set()
+        held = {unit: set(map(str, state.rows.live_ids(unit))) for unit in _UNITS if lacked}
         is_unsure = state.numbered and _starts_anew(lacked)  # whose ids say nothing of our numbers
         for entry in lacked:
-            if entry.ids and (is_unsure or not held.isdisjoint(map(str, entry.ids))):
+            units, names = [entry.unit] if entry.unit else _UNITS, set(map(str, entry.ids))
+            if names and (is_unsure or any(names & held[unit] for unit in units)):
                 raise ValueError(
                     f"{file} has forgotten rows, by certificate {entry.number}, that these weights "
                     "still hold; load it again, and go on from there"
@@ -239,6 +246,8 @@ def _loss(file: Path, contents: Contents, ledger: Ledger) -> str | None:
         return "it has removals, added rows, private models or signatures that this model lacks"
     if not _rows(old, ledger) <= _rows(contents, ledger):
         return "it holds rows of another fit, which this model lacks"
+    if "groups" in old.tensors and "groups" not in contents.tensors:
+        return "it records whose each row is, which this model does not"
     if old.sections["config"].get("columns") and not contents.sections["config"]["columns"]:
         return "it records how its data files are read and embedded, which this model does not"
     return None
@@ -256,13 +265,14 @@ def _rows(contents: Contents, ledger: Ledger) -> Counter[tuple[Any, ...]]:
     """Each row's id, label and hash, but for those that `ledger` has forgotten."""
     if "rows" not in (tensors := contents.tensors):
         return Counter()
-    ids, erased = json.loads(tensors["ids"].tobytes()), forgotten(ledger)
+    ids, people = (json.loads(tensors.get(n, tensors["ids"]).tobytes()) for n in ("ids", "groups"))
+    erased, left = forgotten(ledger), forgotten(ledger, "group")
     classes = contents.sections["config"]["classes"]
     hashes = matrix.loose_hashes(matrix.from_tensors(tensors))
     return Counter(
         (str(name), str(classes[label]), row)
-        for name, label, row in zip(ids, tensors["labels"], hashes, strict=True)
-        if name not in erased
+        for name, owner, label, row in zip(ids, people, tensors["labels"], hashes, strict=True)
+        if name not in erased and owner not in left
     )
 
 

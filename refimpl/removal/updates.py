@@ -4,6 +4,7 @@ Nothing here changes the removable model. Its next attributes are returned, to b
 """
 
 import hashlib
+import os
 import secrets
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,24 +12,24 @@ from typing import Any
 
 import numpy as np
 from array_api_compat import array_namespace
-from sklearn.base import clone
+from sklearn.base import clone, is_classifier
 
 from refimpl.accounting.budget import StoreBudget
 from refimpl.dispatch import Array, give_back, result_dtype, to_host
 from refimpl.dispatch.devices import replicated
 from refimpl.inputs.ids import aliases
 from refimpl.inputs.raw import in_place_of
-from refimpl.linear.head import check_settings, file_columns, hashed_names, head_of
+from refimpl.linear.head import check_settings, file_columns, head_of
 from refimpl.mechanisms.keys import NoiseKey
-from refimpl.removal import publication, usefulness
+from refimpl.removal import matrix, publication, usefulness
 from refimpl.removal.certificate import (
     Certificate,
     PrivateModel,
     VerificationError,
     guarantee_of,
-    weights_hash,
 )
 from refimpl.removal.ledger import PendingEntry, entered, private_models, proof_of
+from refimpl.removal.provenance import Provenance, private_hash
 from refimpl.removal.retained import RemovalReport, RemovalState
 from refimpl.removal.settings import fitted_weights, weight_vector
 from refimpl.removal.solving import computing, objective_on, solve_request
@@ -117,7 +118,10 @@ def private_clone(estimator: Any, model: Any, state: RemovalState) -> Any:
 
     `PrivateClassifier` lies above this folder, so it is known here by its settings alone.
     """
-    if isinstance(estimator, type) or not all(hasattr(estimator, n) for n in ("budget", "unit")):
+    is_private = not isinstance(estimator, type) and all(
+        hasattr(estimator, n) for n in ("budget", "unit")
+    )
+    if not (is_private and is_classifier(estimator)):
         raise TypeError(f"the estimator must be a PrivateClassifier, not {estimator!r:.80}")
     check_settings(estimator)
     if estimator.budget is None and any(entry.budgeted for entry in private_models(state.ledger)):
@@ -126,8 +130,11 @@ def private_clone(estimator: Any, model: Any, state: RemovalState) -> Any:
             "know of this one; name the budget, with --budget or budget="
         )
     private = clone(estimator)
-    if (embedder := head_of(model).embedder) is not None:
-        private.embedder = in_place_of(embedder, private.embedder)
+    if (head := head_of(model)).embedder is not None:
+        private.embedder = in_place_of(head.embedder, private.embedder)
+    if head.encoding is not None:
+        private.columns = {**(model.columns or {}), **(private.columns or {})}
+        private.text = [*head.encoding.schema.texts] or None
     if private.classes is None and model.removal_report_.classes_public:
         private.classes = model.classes_
     if private.unit is None and state.numbered:
@@ -140,20 +147,26 @@ def private_clone(estimator: Any, model: Any, state: RemovalState) -> Any:
 
 
 def new_private_model(
-    pending: PendingEntry, private: Any, model: Any, state: RemovalState, public: Any
+    pending: PendingEntry, private: Any, model: Any, state: RemovalState, public: Any, start: Any
 ) -> dict[str, Any]:
-    """Fit `private` with the ids as its groups. Its budget also pays for any earlier model."""
-    rows = state.rows.compact()
-    by_row = private.unit == "row"
+    """Fit `private` with the people as its groups. Its budget also pays for any earlier model."""
+    start = private.load(start) if isinstance(start, str | os.PathLike) else start
+    rows, by_row, built_on = state.rows.compact(), private.unit == "row", _number_of(start, state)
+    if by_row and rows.groups:
+        raise ValueError("this store has groups, which the unit 'row' would not protect")
     if by_row and (len(set(rows.ids)) < len(rows.ids) or aliases(rows.live_ids())):
         raise ValueError("an id has several rows, so the unit 'row' would not protect it")
     if (budget := private.budget) is not None:
         private.budget = StoreBudget(budget, private_models(state.ledger))
-    private.fit(rows.x, model.classes_[rows.labels], None if by_row else rows.ids, public=public)
+    encoding, more = head_of(model).encoding, {} if start is None else {"start": start}
+    x = rows.x if encoding is None else matrix.table_of(rows.cells, encoding.schema)
+    people = None if by_row else rows.names("group")
+    private.fit(x, model.classes_[rows.labels], people, public=public, **more)
     if hasattr(model, "feature_names_in_"):
         private.feature_names_in_ = model.feature_names_in_
     columns = [pair for pair in file_columns(model).items() if pair[0] != "ignored"]
-    file_columns(private).update({"group" if role == "id" else role: n for role, n in columns})
+    roles = {} if rows.groups else {"id": "group"}
+    file_columns(private).update({roles.get(role, role): name for role, name in columns})
     report = private.privacy_report_
     entry = PrivateModel(
         number=len(state.ledger),
@@ -165,6 +178,7 @@ def new_private_model(
         seeded=report.seeded,
         classes_public=report.classes_public,
         budgeted=budget is not None,
+        start=built_on,
     )
     if budget is not None:
         private.budget.paid_for(entry)
@@ -178,12 +192,26 @@ def new_private_model(
         private_models=(entry,),
         private_epsilon=None,
     )
-    return _records(draft, pending, model.removal_report_, state)
+    records = _records(draft, pending, model.removal_report_, state)
+    if pending.signing_key is not None:
+        private.provenance_ = Provenance.of(private, records["_state"].ledger, pending.signing_key)
+    return records
 
 
-def private_hash(private: Any) -> str:
-    """It needs no salt, since the weights are private."""
-    return weights_hash(hashed_names(private), (private.coef_, private.intercept_))
+def _number_of(start: Any, state: RemovalState) -> int | None:
+    """Of the ledger's entry for this private model."""
+    if start is None:
+        return None
+    if not hasattr(start, "privacy_report_"):
+        raise TypeError(f"start must be a fitted private model, not {start!r:.80}")
+    sha256 = private_hash(start)
+    for model in private_models(state.ledger):
+        if model.weights_sha256 == sha256:
+            return model.number
+    raise ValueError(
+        "the start is not a private model of this store's ledger, so no certificate could say whom "
+        "it has seen; start from one that this store trained, or from none"
+    )
 
 
 def _records(

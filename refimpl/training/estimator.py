@@ -18,6 +18,9 @@ from refimpl.inputs.batches import Batch
 from refimpl.inputs.labels import FROM_LABELS, by_label
 from refimpl.linear.head import LinearModel, fill_head, head_contents, use_embedder
 from refimpl.mechanisms.keys import require_eager
+from refimpl.removal.certificate import Certificate, VerificationError
+from refimpl.removal.provenance import Exposure, Provenance
+from refimpl.removal.signatures import PublicKey
 from refimpl.training.evaluation import PrivateScoreMixin
 from refimpl.training.fit import FitResult, FitSettings, Folder, run
 from refimpl.training.report import PrivacyReport
@@ -36,6 +39,8 @@ class PrivateModel(LinearModel):
     unit: str | None
     _kind: ClassVar[str]
     privacy_report_: PrivacyReport
+    provenance_: Provenance | None = None
+    """The signed statement of the store that trained it."""
     __metadata_request__fit: ClassVar = {"groups": True}
 
     def set_params(self, **params: Any) -> Self:
@@ -71,6 +76,36 @@ class PrivateModel(LinearModel):
         use_embedder(model, embedder)
         return model
 
+    def verify_certificate(self, certificate: Certificate, public_key: PublicKey) -> Exposure:
+        """Check that a signed store trained this model after that erasure, with no rows or ledger.
+
+        Raises `VerificationError` if not. A signature shows who said it, not that it is true.
+
+        Parameters
+        ----------
+        certificate
+            An erasure's. The answer is for the ids that it shows.
+        public_key
+            The `.pub` file from `keygen`, or an `Ed25519PublicKey`.
+
+        Returns
+        -------
+        Exposure
+            Whether the model never saw those ids, or else the epsilon at which it hides them.
+        """
+        return self._signed().exposure(self, certificate, public_key)
+
+    def check_records(self, public_key: PublicKey) -> None:
+        """Check that the holder of this key has signed these weights and their guarantee."""
+        self._signed().check(self, public_key)
+
+    def _signed(self) -> Provenance:
+        if self.provenance_ is None:
+            raise VerificationError(
+                "the model is not signed: it is too old, or was not trained from a signed store"
+            )
+        return self.provenance_
+
     def _check_settings(self) -> FitSettings:
         names = {field.name for field in fields(FitSettings)}
         own = {name: value for name, value in vars(self).items() if name in names}
@@ -94,12 +129,15 @@ class PrivateModel(LinearModel):
         classes = found.survey.classes if is_classifier(self) else None
         self._adopt(classes, found.layout, found.embedder, found.encoding)
         self.privacy_report_ = found.report
+        vars(self).pop("provenance_", None)
         _warn_of_large_delta(found.report, found.fewest_people)
         return found
 
     def _contents(self, settings: tuple[str, ...]) -> container.Contents:
         contents = head_contents(self, settings)
         contents.sections["report"] = asdict(self.privacy_report_)
+        if self.provenance_ is not None:
+            self.provenance_.add_to(contents)
         return contents
 
     def _fill(self, contents: container.Contents) -> None:
@@ -299,6 +337,8 @@ def into_model(model: Model, contents: container.Contents) -> Model:
     with container.reading(contents, model._kind):
         model.privacy_report_ = PrivacyReport.from_json(contents.sections["report"])
         model._fill(contents)
+        if "provenance" in contents.sections:
+            model.provenance_ = Provenance.read(contents)
     return model
 
 

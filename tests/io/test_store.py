@@ -134,7 +134,7 @@ def test_only_weights_and_hashes_depend_on_what_was_forgotten(blobs, tmp_path):
         ("forget . 002", "not a store"),
         ("forget public 002", "was exported"),
         ("verify public", "was exported"),
-        ("verify private", "holds a 'PrivateClassifier'"),
+        ("verify private", "checked with --public-key"),
         ("verify store --certificate blank", "blank: not a certificate"),
         (f"{TRAIN} -o store", "it exists"),
         (f"{TRAIN} -o data.csv", "it exists"),

@@ -10,6 +10,8 @@ from sklearn.preprocessing import normalize, scale
 from refimpl import RemovableClassifier
 
 pytestmark = pytest.mark.filterwarnings("error")
+RADIUS = {"logistic": 1e-3, "squared": 1e-5}
+"""The defaults. Given by name, they keep columns of unlike units from being a table."""
 
 
 @pytest.mark.parametrize(
@@ -17,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 )
 def test_noise_that_would_drown_the_model_is_refused(load, epsilon):
     x, y = load(return_X_y=True)
-    model = RemovableClassifier(epsilon=epsilon, random_state=0)
+    model = RemovableClassifier(epsilon=epsilon, radius=1e-3, random_state=0)
     with pytest.raises(ValueError, match="own noise") as refusal:
         model.fit(x, y)
     assert not hasattr(model, "coef_")
@@ -31,7 +33,7 @@ def test_rows_that_the_penalty_outweighs_are_refused_until_they_are_scaled(load,
     x, y = load(return_X_y=True)
     x = normalize(x) / 1000
     with pytest.raises(ValueError, match="unit norm"):
-        RemovableClassifier(loss).fit(x, y)
+        RemovableClassifier(loss, radius=RADIUS[loss]).fit(x, y)
     x = normalize(scale(x))
     assert RemovableClassifier(loss, random_state=0).fit(x, y).score(x, y) > 0.8
 
@@ -47,7 +49,7 @@ def test_a_rare_class_is_not_lost_in_silence():
     y = x[:, 0] > 2.1
     for ruined, cause in ((x / 1000, "too small"), (x * [1, 400, 1, 1, 1], "of one class")):
         with pytest.raises(ValueError, match=cause):
-            RemovableClassifier().fit(ruined, y)
+            RemovableClassifier(radius=1e-3).fit(ruined, y)
     assert RemovableClassifier(random_state=0).fit(x / 3, y).predict(x[y] / 3).mean() > 0.8
 
 
@@ -62,7 +64,7 @@ def test_a_rare_class_that_overlaps_the_common_one_is_not_refused(loss):
 def test_a_small_first_fit_hides_no_ruin():
     x, y = load_breast_cancer(return_X_y=True)
     with pytest.raises(ValueError, match="move each output"):
-        RemovableClassifier().fit(x[:60], y[:60])
+        RemovableClassifier(radius=1e-3).fit(x[:60], y[:60])
     x = normalize(scale(x)) / 1e4
     model = RemovableClassifier().fit(x[18:21], y[18:21])
     with pytest.raises(ValueError, match=r"with the new rows.*too small"):
