@@ -34,6 +34,7 @@ nav:
   - How to:
       - training.md
       - tables.md
+      - regression.md
       - embedding.md
       - budget.md
       - scale.md

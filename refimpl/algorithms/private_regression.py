@@ -5,8 +5,8 @@ so this file is its definition. The fit is μ-GDP for adding or removing one per
 the attributes of `Rows` are public. Every choice depends on those and on earlier releases alone.
 
 A row is seen as v = [row/max(‖row‖, radius) − centre, feature], and x = v/‖v‖. Its target, less the
-noisy median and over the noisy spread, is y. The model predicts u(w·v), where the link u is straight
-between knots. A row's error is e = y − u(w·v). A fit is this list of releases:
+noisy median and over the noisy spread, is y. The model predicts u(w·v), where the link u is
+straight between knots. A row's error is e = y − u(w·v). A fit is this list of releases:
 
 | release           | a row adds                                  | sensitivity | made             |
 |-------------------|---------------------------------------------|-------------|------------------|
@@ -200,19 +200,24 @@ def stages(
         model = release_weights(problem, model, rounds, share * (1 - for_link), least_clip)
         return release_link(problem, model, knots, share * for_link, measures=count > 1)
 
-    # Stages bend the link slowly, as the weights make up for it. So a skewed target has two starts.
-    curved = count > 1 and knots > 5 and quantile_link(target, units, knots, model.sizes)
-    starts = [model, model._replace(link=curved)] if curved else [model]
+    def better(straight: Model, bent: Model) -> Model:
+        share = share_for(accountant, people / 1000, 0.02)
+        both = [release_sizes(sums, accountant, own, share, True) for own in (straight, bent)]
+        clip = max(own.sizes.passed_by(people / 200 + 3) for own in both)
+        return both[both[1].sizes.mean_square(clip) < BETTER * both[0].sizes.mean_square(clip)]
+
+    # Stages bend the link slowly, as the weights make up for it. So a skewed target gets a second
+    # start from its quantiles, unless most of it is noise, whose shape those would show instead.
+    start, bent = (
+        model,
+        count > 1 and knots > 5 and quantile_link(target, units, knots, model.sizes),
+    )
     for left in options.track(range(count, 0, -1)):
-        share = accountant.remaining / (left + 1 + len(starts) if left > 1 else 1)
-        starts = [stage(start, share) for start in starts]
-        if len(starts) > 1:
-            own = share_for(accountant, people / 1000, 0.02)
-            starts = [release_sizes(sums, accountant, start, own, True) for start in starts]
-            clip = max(start.sizes.passed_by(people / 200 + 3) for start in starts)
-            straight, bent = (start.sizes.mean_square(clip) for start in starts)
-            starts = [starts[bent < BETTER * straight]]
-    return starts[0]
+        share = accountant.remaining / (left + 2 if left > 1 else 1)
+        model = stage(model, share)
+        if left == count and bent and model.sizes.mean_square() < problem.variance / 3:
+            model = better(model, stage(start._replace(link=bent), share))
+    return model
 
 
 # Scales. Nothing is assumed of the rows' or the target's.

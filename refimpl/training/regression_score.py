@@ -31,6 +31,7 @@ from refimpl.training.report import Estimate, Release
 from refimpl.training.score_tables import PERSON, Scoring
 from refimpl_common import chunks
 
+_UNKNOWN_R2 = Estimate(math.nan, -math.inf, 1.0, -math.inf, 1.0)
 _OCTAVES = 512
 _MARGIN = 1.5
 """Of a cap over the sizes that stand out, for the few past those that the noise hides."""
@@ -99,8 +100,8 @@ class ErrorScoring(Scoring):
         _, e, d, _ = self._outcomes
         reach, cap = self._cap("target sizes", d, 0.12), self._cap("error sizes", e, 0.2)
         if math.isinf(cap + reach):
-            unknown, r2 = Estimate(math.nan, *[0, math.inf] * 2), [-math.inf, 1] * 2
-            figures = {"r2": Estimate(math.nan, *r2), "rmse": unknown, "mae": unknown}
+            unknown = Estimate(math.nan, 0.0, math.inf, 0.0, math.inf)
+            figures = {"r2": _UNKNOWN_R2, "rmse": unknown, "mae": unknown}
             return {**figures, "largest_error": math.inf}
         z, e = float(-ndtri(ndtr(-self._z) / 3)), np.clip(e, -cap, cap) / cap
 
@@ -121,7 +122,7 @@ class ErrorScoring(Scoring):
         errors, variances = ends(squared), np.maximum(squares, 0) * (reach / cap) ** 2
         with np.errstate(divide="ignore", invalid="ignore"):
             r2 = 1 - errors[[0, 2, 1, 4, 3]] / variances
-        r2 = np.where(np.isfinite(r2), r2, [math.nan, *[-math.inf, 1] * 2])
+        r2 = np.where(np.isfinite(r2), r2, astuple(_UNKNOWN_R2))
         return {
             "r2": Estimate(*r2.tolist()),
             "rmse": Estimate(*(cap * math.sqrt(t) for t in astuple(self._share(*squared)))),

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from property_tests.releases import watching
-from refimpl import BudgetExceededError, PrivateClassifier
+from refimpl import BudgetExceededError, PrivateClassifier, PrivateRegressor
 from refimpl.dispatch import to_host
 
 NOISE_WIDTH = 20_000
@@ -28,6 +28,11 @@ def model(method="auto", **settings):
 
 def weights(fitted):
     return np.column_stack([to_host(fitted.coef_), to_host(fitted.intercept_)]).tolist()
+
+
+def regression(fit):
+    x, y, groups = data()
+    return fit(PrivateRegressor(30, random_state=0), x, y + 1e9, groups).predict(x[::50]).tolist()
 
 
 def noise_over_scale(fit):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from refimpl import Budget, limits
 from refimpl.algorithms import METHODS
 from refimpl.training.checkpoint import Checkpoint
-from tests.workers.common import data, failure, model, noise_over_scale, report, weights
+from tests.workers.common import data, failure, model, noise_over_scale, regression, report, weights
 
 dist.init_process_group("gloo")
 rank, size = dist.get_rank(), dist.get_world_size()
@@ -27,6 +27,10 @@ def share(*columns):
 def fit(estimator, *columns, **options):
     x, *rest = share(*columns)
     return estimator.fit(torch.asarray(x), *rest, distributed="torch", **options)
+
+
+def idle_fit(estimator, *columns):
+    return estimator.fit(*(c[: 600 * (rank == 1)] for c in columns), distributed="torch")
 
 
 def stopping_source(passes):
@@ -87,11 +91,9 @@ report(
         "noise": noise_over_scale(fit),
         "unseeded": weights(fit(model(random_state=None), *data())),
         "classes": weights(fit(model(classes="from_labels"), *data())),
-        "idle": weights(
-            model(backend="torch").fit(
-                *(c[: 600 * (rank == 1)] for c in data()), distributed="torch"
-            )
-        ),
+        "idle": weights(idle_fit(model(backend="torch"), *data())),
+        "regression": regression(fit),
+        "idle regression": regression(idle_fit),
         "hashed ids": hashed_ids(),
         "resumed": resumed(Budget(30, 1e-5), "checkpoint"),
         "from a file": resumed(shared, "paid"),
