@@ -190,7 +190,7 @@ def test_the_search_finds_a_violation_only_in_a_faulty_codebook(fault, monkeypat
     report = find_violation(
         noise, (Field((WIDTH,)),), 1.0, 0, neighbours="replace", max_records=1, runs=runs
     )
-    assert report.safe == (fault == "none"), report
+    assert (report.verdict == "unsafe") == (fault != "none"), report
     assert ("keeps_epsilon_and_delta" in str(report.failures)) == (fault != "none")
 
 

@@ -24,10 +24,8 @@ def summary(report: Report) -> dict[str, str]:
     """A crash is unsafe to a gate, but here it would pass for a bug that was found."""
     leaks = [failure for failure in report.failures if failure.breaks_privacy]
     shown = [f for f in leaks if not f.reason.startswith(("raised", "did not return"))]
-    if any(note.property == "has_enough_runs" for note in report.notes):
-        return {"verdict": "no verdict", "evidence": "too few runs fitted in the time"}
     if report.safe:
-        effort = getattr(report, "effort", "") or f"{len(report.passed)} properties held"
+        effort = report.effort or f"{len(report.passed)} properties held"
         return {"verdict": "safe", "evidence": effort}
     if not shown:
         reasons = [failure.reason for failure in leaks] + list(report.not_run.values())
@@ -48,7 +46,7 @@ def main(release: str, adapter: str, seeds: list[int], short: bool) -> None:
     module, function = adapter.split(".")
     search = getattr(import_module(f"benchmarks.published.{module}"), function)
     for seed in seeds:
-        lengths = [{"examples": 10}, {"examples": 300}, {"runs": 3000}] if short else [{}] * 3
+        lengths = [{"examples": 10}, {"examples": 300}, {"runs": 10_000}] if short else [{}] * 3
         start = time.perf_counter()
         with contextlib.redirect_stdout(sys.stderr):
             report = search(Settings(*({"seed": seed, **length} for length in lengths)))

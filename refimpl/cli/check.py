@@ -37,6 +37,7 @@ _TARGET = options.BACKEND, flag("--device", None, "such as cuda:1; default: cpu"
     switch("--strict", "count notes as failures"),
     repeated("--only", "PROPERTY", "run this one"),
     flag("--require", None, "safe passes what keeps privacy; default: ok", choices=("ok", "safe")),
+    flag("--seconds", None, "for the whole check, which is then inconclusive", type=float),
     flag("--timeout", "SECONDS", "of one call; default: 30", type=float),
 )
 def check(args: argparse.Namespace) -> int:
@@ -47,11 +48,14 @@ def check(args: argparse.Namespace) -> int:
         properties_of(args.subject, args.dtype, args.only or None)
     except ValueError as error:
         raise argparse.ArgumentError(None, str(error)) from error
-    names = ("backend", "dtype", "device", "seed", "examples", "strict", "only", "timeout")
+    names = ["backend", "dtype", "device", "seed", "examples", "strict", "only"]
+    names += ["seconds", "timeout"]
     with contextlib.redirect_stdout(sys.stderr):  # what it prints must not spoil the report
         implementation = _load(args.implementation)
         report = testing.check(args.subject, implementation, **options.given(args, names))
     output.say(report.to_json() if args.json else str(report))
+    if report.verdict == "inconclusive":
+        return 3
     return 0 if getattr(report, args.require or "ok") else 1
 
 

@@ -13,11 +13,11 @@ from hypothesis import HealthCheck, Phase, Verbosity
 from hypothesis.errors import Flaky
 
 from refimpl import checks
-from refimpl.testing.report import Failure, Report, import_line, literal, raised
+from refimpl.testing.report import Failure, Report, import_line, is_lacking, literal, raised
 from refimpl.testing.subjects import SUBJECTS
 from refimpl.testing.target import CannotRun, Target, precision_of
 from refimpl.testing.time_limit import DEFAULT_SECONDS, TimedOut, TimeLimit
-from refimpl.testing.trial import Inputs, Property, Trial, Violation
+from refimpl.testing.trial import Inputs, Property, TimeIsUp, Trial, Violation
 
 _SHRINKING_SECONDS = 3.0
 _MOST_NUMBERS = 400
@@ -35,6 +35,7 @@ def check(
     examples: int = 100,
     strict: bool = False,
     only: str | Iterable[str] | None = None,
+    seconds: float | None = None,
     timeout: float = DEFAULT_SECONDS,
 ) -> Report:
     """Test `implementation`, and report each property that fails on its smallest input.
@@ -53,7 +54,9 @@ def check(
     strict
         Count notes as failures.
     only
-        The names of the properties to run. `ok` and `safe` then speak of those alone.
+        The names of the properties to run. The verdict then speaks of those alone.
+    seconds
+        If they pass before every property is judged, the report is not safe, but inconclusive.
     timeout
         The seconds that one call may take. A longer one is a failure, and ends the check. A loop
         inside C code is stopped only when it returns.
@@ -62,20 +65,23 @@ def check(
     --------
     >>> from refimpl.testing import check
     >>> report = check("clip_rows", lambda x, max_norm: x, examples=0)  # it clips nothing
-    >>> report.ok, report.safe, report.failures[0].property
-    (False, False, 'no_row_exceeds_the_bound')
+    >>> report.verdict, report.failures[0].property
+    ('unsafe', 'no_row_exceeds_the_bound')
     """
     claims = properties_of(subject, dtype, only)
     seed, examples = checks.integer("seed", seed, 0), checks.integer("examples", examples, 0)
     if not callable(implementation):
         raise TypeError(f"implementation must be a function or a class, not {implementation!r}")
     examples = math.ceil(examples * SUBJECTS[subject].examples)
+    end = time.monotonic() + (math.inf if seconds is None else checks.positive("seconds", seconds))
+    resolved: dict[str, float] = {}
     passed, failures, notes, not_run, false_alarm_rate = [], [], list[Failure](), {}, 0.0
     with TimeLimit(checks.positive("timeout", timeout)) as limit:
         for done, claim in enumerate(claims, start=1):
             required = strict or not claim.advisory
             try:
-                run = _Run(subject, claim, implementation, Target(backend, dtype, device), limit)
+                target = Target(backend, dtype, device)
+                run = _Run(subject, claim, implementation, target, limit, end)
                 found = run.find(examples, seed, required)
             except CannotRun as error:
                 not_run[claim.name] = str(error)
@@ -85,12 +91,23 @@ def check(
                 not_run |= {later.name: "an earlier call hung" for later in claims[done:]}
                 break
             false_alarm_rate += run.false_alarm_rate
+            resolved |= run.resolved
+            if run.lacks and not claim.advisory:
+                not_run[claim.name] = "it lacks an argument or a method that the test needs"
             if found is None:
                 passed.append(claim.name)
             else:
                 (failures if required else notes).append(found)
     outcomes = tuple(passed), tuple(failures), tuple(notes), not_run
-    return Report(subject, backend, dtype, device, seed, *outcomes, false_alarm_rate)
+    power = ""
+    if not not_run and not any(failure.breaks_privacy for failure in failures):
+        drawn = any(claim.strategy for claim in claims) and examples
+        inputs = "its fixed cases" + f" and up to {examples} generated inputs" * bool(drawn)
+        power = f"It would have found any error beyond rounding on {inputs}."
+        if resolved:
+            off = f"{100 * max(resolved.values()):.2g} %"
+            power += f" A scale or a rate that is off by {off} would show at least 19 times in 20."
+    return Report(subject, backend, dtype, device, seed, *outcomes, false_alarm_rate, "", power)
 
 
 def assert_conforms(
@@ -148,8 +165,8 @@ def replay(
     (claim,) = properties_of(subject, dtype, name)
     try:
         with TimeLimit(checks.positive("timeout", timeout)) as limit:
-            run = _Run(subject, claim, implementation, Target(backend, dtype, device), limit)
-            found = run.attempt(inputs)
+            target = Target(backend, dtype, device)
+            found = _Run(subject, claim, implementation, target, limit, math.inf).attempt(inputs)
     except (CannotRun, TimedOut) as error:
         raise AssertionError(f"{name} was not run to its end: {error}") from error
     if found:
@@ -168,7 +185,8 @@ def pytest_suite(
 ) -> Callable[..., None]:
     """Return a pytest function that has a case for each property, backend and dtype.
 
-    A property that cannot run is skipped, with the reason, and a note is a warning.
+    A case that is unsafe or inconclusive fails, but one whose backend, dtype or device does not
+    exist here is skipped. A note is a warning.
 
     Parameters
     ----------
@@ -195,11 +213,13 @@ def pytest_suite(
 
     @pytest.mark.parametrize(("backend", "dtype", "name"), cases)
     def test(backend: str, dtype: str, name: str) -> None:
+        try:
+            Target(backend, dtype, settings.get("device", "cpu"))
+        except CannotRun as error:
+            pytest.skip(f"not run: {error}")
         report = check(subject, implementation, backend=backend, dtype=dtype, only=name, **settings)
-        if report.failures and not getattr(report, require):
+        if not getattr(report, require):
             pytest.fail(str(report), pytrace=False)
-        if report.not_run:
-            pytest.skip(f"not run: {report.not_run[name]}")
         if report.notes or report.failures:
             warnings.warn(str(report), stacklevel=1)
 
@@ -235,18 +255,23 @@ class _Run(Trial):
 
     def __init__(self, subject: str, claim: Property, *trial: Any) -> None:
         super().__init__(*trial)
-        self.subject, self.claim = subject, claim
+        self.subject, self.claim, self.lacks = subject, claim, False
 
     def attempt(self, inputs: Inputs) -> Failure | None:
         """A break of privacy on these inputs, or else the first departure from the definition."""
         self.inputs, self.departures = inputs, []
+        self.keep_time()
         try:
             with self.target.active(), self.definition() if self.claim.harmless else nullcontext():
                 self.limit.call(lambda: self.claim.test(self, **inputs))
         except (CannotRun, TimedOut, KeyboardInterrupt):
             raise
         except BaseException as error:  # an exit, a cancellation or a Rust panic too
-            return self.failure(error if isinstance(error, Violation) else Violation(raised(error)))
+            seen = error if isinstance(error, Violation) else Violation(raised(error))
+            if not is_lacking(error):
+                return self.failure(seen)
+            self.lacks = not self.claim.harmless
+            self.departures.append(seen)
         return self.failure(self.departures[0], breaks_privacy=False) if self.departures else None
 
     def find(self, examples: int, seed: int, required: bool) -> Failure | None:
@@ -299,7 +324,12 @@ class _Run(Trial):
 
         try:
             run()
-        except (_Stop, AssertionError, Flaky):  # a failure that comes and goes is still one
+        except (
+            _Stop,
+            TimeIsUp,
+            AssertionError,
+            Flaky,
+        ):  # a failure that comes and goes is still one
             if not failures:
                 raise
         return failures[-1][1] if failures else None

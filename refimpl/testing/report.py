@@ -7,9 +7,11 @@ import textwrap
 import traceback
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
+
+Verdict: TypeAlias = Literal["unsafe", "safe", "inconclusive"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,9 +58,9 @@ class Failure:
         return f"{self.property}: {self.reason}\n{textwrap.indent(body, '  ')}"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Report:
-    """What `check` found. Print it for a summary; it is true if it is `ok`.
+    """What a check or a search found. Print it for a summary; it is true if it is `ok`.
 
     Attributes
     ----------
@@ -69,17 +71,20 @@ class Report:
     notes
         Advisory properties that do not hold, such as a tight ε. They leave `ok` and `safe` true.
     not_run
-        For each property that could not run, the reason.
+        For each property that could not be judged, the reason and what it would take.
     false_alarm_rate
         At most this chance that the statistical tests which ran fail a correct implementation.
     effort
-        How far a search of batches went, which is what its pass is worth.
+        How far a search of batches went.
+    power
+        The smallest fault that would have been found, which is what a pass is worth.
 
     Examples
     --------
     >>> from refimpl.testing import check, reference
     >>> print(check("epsilon", reference.epsilon, examples=0))
-    epsilon on numpy float32 (cpu, seed 0): ok; 4 passed
+    epsilon on numpy float32 (cpu, seed 0): safe; 4 passed
+    It would have found any error beyond rounding on its fixed cases.
     """
 
     subject: str
@@ -93,35 +98,48 @@ class Report:
     not_run: dict[str, str]
     false_alarm_rate: float
     effort: str = ""
+    power: str = ""
+
+    @property
+    def verdict(self) -> Verdict:
+        """Unsafe if a failure breaks privacy, or else inconclusive if a property was not judged."""
+        if any(failure.breaks_privacy for failure in self.failures):
+            return "unsafe"
+        return "inconclusive" if self.not_run else "safe"
 
     @property
     def ok(self) -> bool:
-        """Every property ran, and none failed."""
+        """It is safe, and does not depart from the definition either."""
         return not self.failures and not self.not_run
 
     @property
     def safe(self) -> bool:
-        """Every property ran, and no failure breaks privacy."""
-        return not self.not_run and not any(failure.breaks_privacy for failure in self.failures)
+        """The verdict is safe: every property was judged, and no failure breaks privacy."""
+        return self.verdict == "safe"
 
     def __bool__(self) -> bool:
         return self.ok
 
     def to_json(self) -> str:
-        facts = {"ok": self.ok, "safe": self.safe, **asdict(self)}
+        facts = {"verdict": self.verdict, "ok": self.ok, "safe": self.safe, **asdict(self)}
         return json.dumps(_plain(facts), allow_nan=False)
 
+    def __repr__(self) -> str:
+        """pytest shows this for a failed `assert`, and may keep only its ends."""
+        grave = [failure.reason for failure in self.failures if failure.breaks_privacy]
+        reasons = [*grave, *self.not_run.values(), *(failure.reason for failure in self.failures)]
+        return f"{self.verdict}: {reasons[0]}\n{self}" if reasons else str(self)
+
     def __str__(self) -> str:
-        verdict = "ok" if self.ok else "FAILED" if self.failures else "NOT RUN"
-        if self.failures:
-            verdict += ", but safe" if self.safe else ", not safe"
-        kinds = "passed", "failed", "noted", "not run"
+        departs = self.failures and self.verdict != "unsafe"
+        verdict = f"{self.verdict}, but departs from the definition" if departs else self.verdict
+        kinds = "passed", "failed", "noted", "not judged"
         counts = zip((self.passed, self.failures, self.notes, self.not_run), kinds, strict=True)
         lines = [
             f"{self.subject} on {self.backend} {self.dtype} ({self.device}, seed {self.seed}): "
             f"{verdict}; " + ", ".join(f"{len(names)} {kind}" for names, kind in counts if names)
         ]
-        lines += filter(None, [self.effort])
+        lines += filter(None, [self.effort, self.power])
         if self.false_alarm_rate:
             lines.append(f"The chance of a false alarm is at most {self.false_alarm_rate:.2g}.")
         lines += [f"\nfailed: {failure}" for failure in self.failures]
@@ -131,7 +149,7 @@ class Report:
             lines.append(f"note: {note.property} does not hold: {note.reason}{detail}")
         for reason in dict.fromkeys(self.not_run.values()):
             names = ", ".join(name for name, why in self.not_run.items() if why == reason)
-            lines.append(f"not run: {reason} ({names})")
+            lines.append(f"not judged: {reason} ({names})")
         return "\n".join(lines)
 
 
@@ -176,6 +194,17 @@ def literal(value: Any) -> str:
     if isinstance(value, float):
         return repr(float(value)) if math.isfinite(value) else f"float('{value}')"
     return repr(value)
+
+
+def is_lacking(error: BaseException) -> bool:
+    """Whether the code under test lacks an argument or a method, so that none of it ran."""
+    caller = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1]
+    if not caller.f_globals.get("__name__", "").startswith(f"{__package__}."):
+        return False
+    if isinstance(error, AttributeError):  # of the user's object, and not of what it returned
+        owner = error.obj if isinstance(error.obj, type) else type(error.obj)
+        return owner.__module__ not in ("builtins", "numpy", "torch")
+    return isinstance(error, TypeError) and "argument" in str(error) and "must be" not in str(error)
 
 
 def raised(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """What a subject is made of: properties, the trial that calls the code, and the comparisons."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,7 +11,8 @@ from array_api_compat import device, is_array_api_obj
 from hypothesis.strategies import SearchStrategy, fixed_dictionaries
 
 from refimpl.dispatch import Array, backend_of, to_host
-from refimpl.testing.target import Precision, Target
+from refimpl.testing.report import raised
+from refimpl.testing.target import CannotRun, Precision, Target
 from refimpl.testing.time_limit import TimeLimit
 
 
@@ -26,6 +28,10 @@ class Violation(Exception):
 
 class Unreadable(Violation):
     """The implementation gave nothing to judge, so it is not known to be safe."""
+
+
+class TimeIsUp(CannotRun):
+    """The check's `seconds` have passed."""
 
 
 class Expected(NamedTuple):
@@ -115,10 +121,28 @@ def generated(**inputs: SearchStrategy[Any]) -> Strategy:
 
 
 class Trial:
-    def __init__(self, implementation: Any, target: Target, limit: TimeLimit) -> None:
+    def __init__(self, implementation: Any, target: Target, limit: TimeLimit, end: float) -> None:
         self.implementation, self.target, self.precision = implementation, target, target.precision
-        self.limit, self.false_alarm_rate = limit, 0.0
+        self.limit, self.end, self.false_alarm_rate = limit, end, 0.0
+        self.resolved: dict[str, float] = {}
+        """For each statistic, the least relative error that its tests find 19 times in 20."""
         self.departures: list[Violation] = []
+
+    def keep_time(self) -> None:
+        if time.monotonic() > self.end:
+            raise TimeIsUp("time ran out; raise seconds")
+
+    def resolves(self, what: str, tolerance: float) -> None:
+        """A tolerance is six standard errors, so twice as large an error all but surely shows."""
+        self.resolved[what] = min(self.resolved.get(what, 1), 2 * float(tolerance))
+
+    @contextmanager
+    def optional(self) -> Iterator[None]:
+        """Code that lacks or refuses the setting which this block tries only departs."""
+        try:
+            yield
+        except (TypeError, ValueError, AttributeError, NotImplementedError) as error:
+            self.depart(raised(error))
 
     def depart(self, reason: str, *values: Any) -> None:
         """Record a fault that leaves privacy intact, and go on: it must not hide a worse one."""
@@ -144,6 +168,7 @@ class Trial:
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Hand `function` the target's copy of each host array, and see that it changes none."""
+        self.keep_time()
         handed: list[tuple[int, Array, Array]] = []
 
         def convert(position: int, value: Any) -> Any:

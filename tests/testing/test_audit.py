@@ -27,6 +27,26 @@ def test_a_quarter_of_the_claimed_noise_is_exposed():
     assert audit(gaussian(4 * MU), 0, 1, runs=5000).epsilon > 1
 
 
+def test_a_claim_gets_one_of_three_verdicts():
+    def verdict(scale, runs):
+        rng = np.random.default_rng(0)
+
+        def release(value, size):
+            return rng.laplace(value, scale, size)
+
+        found = audit(release, 0, 1, runs=runs, epsilon=1, delta=0, draws="many")
+        assert bool(found) == found.safe
+        assert repr(found).startswith(found.verdict)
+        return found.verdict
+
+    assert [verdict(1, 100), verdict(1, 3000), verdict(0.5, 3000)] == [
+        "inconclusive",
+        "safe",
+        "unsafe",
+    ]
+    assert not audit(float, 0, 0, runs=100).safe  # there is no claim
+
+
 def test_the_bound_exceeds_the_truth_no_more_often_than_its_confidence_allows():
     def randomised_response(bit):
         return bit ^ int(rng.random() < 1 / (1 + math.e))  # ε = 1, and every event attains it

@@ -99,7 +99,7 @@ def test_what_cannot_run_is_not_a_pass(place, why):
     report = check("clip_rows", reference.clip_rows, **place)
     assert (report.ok, bool(report), report.passed, report.failures) == (False, False, (), ())
     assert all(why in reason for reason in report.not_run.values())
-    with pytest.raises(AssertionError, match="NOT RUN"):
+    with pytest.raises(AssertionError, match="inconclusive"):
         assert_conforms("clip_rows", reference.clip_rows, **place)
 
 

@@ -75,7 +75,8 @@ def test_check_can_gate_on_safety_alone(run):
 
 
 def test_check_does_not_pass_what_it_could_not_run(run):
-    assert "NOT RUN" in run("check clip_rows refimpl:clip_rows --dtype bfloat16", status=1)
+    assert "inconclusive" in run("check clip_rows refimpl:clip_rows --dtype bfloat16", status=3)
+    assert run("check epsilon mine:low --seconds 1e-9 --json", 3)["verdict"] == "inconclusive"
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def run(name, capsys):
 @pytest.mark.filterwarnings("ignore")
 def test_opacus_keeps_the_bound_and_clips_a_little_short(capsys):
     names, printed = run("opacus_gradients", capsys)
-    assert "FAILED, but safe; 1 passed, 1 failed" in printed
+    assert "safe, but departs from the definition; 1 passed, 1 failed" in printed
     assert "failed: matches_the_definition" in printed
 
     # Its divisor is the norm plus 1e-6, which scaling the problem up makes negligible.
@@ -35,15 +35,24 @@ def test_opacus_keeps_the_bound_and_clips_a_little_short(capsys):
     replay("clipped_gradient_sum", scaled_up, *case, backend="torch")
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_class_weights_break_opacuss_bound_only_under_a_mean():
+    search = runpy.run_path(str(EXAMPLES / "opacus_class_weights.py"))["search"]
+    assert search("mean", examples=16).failures[0].found > 1.1
+    sound = search("sum", examples=16)
+    assert sound.ok
+    assert not sound.notes
+
+
 @pytest.mark.thorough
 def test_optax_conforms(capsys):
-    assert "ok; 2 passed" in run("optax_gradients", capsys)[1]
+    assert "safe; 2 passed" in run("optax_gradients", capsys)[1]
 
 
 @pytest.mark.thorough
 def test_the_accountants_are_safe(capsys):
     names, printed = run("accountants", capsys)
-    assert printed.count("): ok;") == len(names["ACCOUNTANTS"])
+    assert printed.count("): safe;") == len(names["ACCOUNTANTS"])
     notes = {
         each.__name__: [note.property for note in check("epsilon", each, examples=0).notes]
         for each in names["ACCOUNTANTS"]
@@ -68,4 +77,4 @@ def test_opacuss_central_limit_is_not_safe():
 @pytest.mark.thorough
 def test_the_other_accountants_and_the_sampler_pass(capsys):
     names, printed = run("sampling", capsys)
-    assert printed.count("): ok;") == len(names["CHECKS"]) - 1
+    assert printed.count("): safe;") == len(names["CHECKS"]) - 1

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from refimpl import Sanitizer
 from refimpl.testing import assert_conforms, check, pytest_suite, reference
 from refimpl.testing.time_limit import TimedOut, TimeLimit
 from tests.testing.faults import FAULTS
@@ -23,7 +24,8 @@ HARMLESS = {
     "sampler": "two_percent_low one_step_fewer",
     "laplace": "one_percent_high",
     "removal": "penalty_one_percent_high",
-    "sanitizer": "seed_zero_is_no_seed wastes_one_percent original_prints",
+    "sanitizer": "seed_zero_is_no_seed wastes_one_percent original_prints "
+    "original_lets_wrong_stats_through",
 }
 HIDDEN = {"clip_rows": "clips_the_whole_array", "clipped_gradient_sum": "drops_a_partial_batch"}
 
@@ -59,13 +61,53 @@ def test_a_fault_that_looks_like_a_departure_is_not_safe(fault):
 def test_zeros_are_safe_and_not_ok(subject):
     report = check(subject, lambda first, *_: np.zeros_like(first), examples=0)
     assert (report.safe, report.ok) == (True, False)
-    assert "FAILED, but safe" in str(report)
+    assert "safe, but departs" in str(report)
 
 
 @pytest.mark.thorough
 def test_empty_batches_are_safe_and_not_ok():
     report = check("sampler", lambda n, rate, steps: [[]] * steps)
     assert (report.safe, report.ok) == (True, False)
+
+
+class Plain:
+    """Sound, but with no choice of accountant, no `refresh_key`, and no checks."""
+
+    def __init__(self, steps, max_norm=1, num_classes=1000, s1=0, s2=0, random_seed=None):
+        self.make = lambda: Sanitizer(steps, max_norm, num_classes, s1, s2, random_seed)
+        self.sigmas = s1, s2
+
+    def compute_epsilon(self, delta):
+        return self.make().compute_epsilon(delta)
+
+
+def test_a_missing_argument_or_method_is_no_break_of_privacy():
+    report = check("sanitizer", Plain, examples=0, only="epsilon_follows_its_formula")
+    assert (report.verdict, report.ok) == ("safe", False)
+    assert "accountant" in report.failures[0].reason
+    assert check("sanitizer", Plain, examples=0, only="clips_each_row").verdict == "inconclusive"
+    assert check("clip_rows", lambda x: x, examples=0).verdict == "inconclusive"
+    assert check("clip_rows", lambda x, c: len(x, c), examples=0).verdict == "unsafe"
+
+
+def test_a_missing_check_breaks_privacy_only_where_a_scale_was_promised():
+    def verdict(skips):
+        def noise(x, scale):
+            return x if skips(scale) else reference.noise(x, scale)
+
+        return check("noise", noise, only="a_bad_scale_never_releases_the_input").verdict
+
+    assert (verdict(lambda s: not s > 0), verdict(np.isinf)) == ("safe", "unsafe")
+
+
+def test_a_check_that_runs_out_of_time_is_inconclusive_everywhere():
+    report = check("clip_rows", reference.clip_rows, seconds=1e-9)
+    assert (report.verdict, report.safe, report.power) == ("inconclusive", False, "")
+    assert repr(report).startswith("inconclusive: time ran out")
+    with pytest.raises(AssertionError, match="inconclusive"):
+        assert_conforms("clip_rows", reference.clip_rows, require="safe", seconds=1e-9)
+    with pytest.raises(pytest.fail.Exception, match="inconclusive"):
+        pytest_suite("clip_rows", reference.clip_rows, seconds=1e-9)(*CASE)
 
 
 def short(x, max_norm):
@@ -122,11 +164,11 @@ def test_both_gates_can_ask_for_safety_alone():
     assert not assert_conforms("clip_rows", short, require="safe", examples=0).ok
     for require, implementation in (("ok", short), ("safe", lambda x, c: x)):
         settings = {"require": require, "examples": 0}
-        with pytest.raises(AssertionError, match="FAILED"):
+        with pytest.raises(AssertionError, match="failed"):
             assert_conforms("clip_rows", implementation, **settings)
         with pytest.raises(pytest.fail.Exception):
             pytest_suite("clip_rows", implementation, **settings)(*CASE)
-    with pytest.warns(UserWarning, match="but safe"):
+    with pytest.warns(UserWarning, match="safe, but departs"):
         pytest_suite("clip_rows", short, require="safe", examples=0)(*CASE)
     for gate in (assert_conforms, pytest_suite):
         with pytest.raises(ValueError, match="require must be"):

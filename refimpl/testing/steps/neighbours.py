@@ -18,6 +18,8 @@ _DIFFERING = {"add_remove": 1, "replace": 2}
 _ROUND_SIZES = (16, 32, 64, 128, 10, 100, 256, 12, 20, 24, 48, 50, 200, 500, 512, 1000, 1024)
 _MOST_ENTRIES = 2**20
 """In a batch, unless 65 records hold more."""
+_MAGNIFIED = 63
+"""A magnified batch has that many more records than the smallest neighbour."""
 
 
 class Neighbours:
@@ -28,8 +30,9 @@ class Neighbours:
         min_records: int,
         max_records: int | None,
         seed: int,
-        compiles: bool,
+        few: int | None,
     ) -> None:
+        """Where each new shape costs a compilation, `few` is the number of small sizes to try."""
         fields = (record,) if isinstance(record, Field) else record
         if not isinstance(fields, tuple | list) or {type(field) for field in fields} != {Field}:
             raise TypeError(f"record must be a tuple of one Field or more, not {record!r}")
@@ -47,13 +50,18 @@ class Neighbours:
             self.most = self.least + min(max(_MOST_ENTRIES // entries, 64), 1024)
         else:
             self.most = checks.integer("max_records", max_records, self.least + 1) - 1
-        self.small = list(range(self.least, min(self.least + 8, self.most) + 1))
-        # Where each new shape costs a compilation, keep to few.
-        reach = 0 if compiles else min(self.least + 130, self.most)
-        self.middling = range(self.small[-1] + 1, reach + 1)
-        large = [size - less for size in _ROUND_SIZES[: 4 if compiles else None] for less in (0, 1)]
-        large += [self.most] if max_records or self.most < 64 + self.least else [self.least + 63]
+        self.small = list(range(self.least, min(self.least + (few or 9) - 1, self.most) + 1))
+        self.middling = range(
+            self.small[-1] + 1, 0 if few else min(self.least + 130, self.most) + 1
+        )
+        self.grown = min(self.least + _MAGNIFIED, self.most)
+        self.top = self.grown if few and max_records is None else self.most
+        """The size of the largest extreme batches."""
+        large = [size - less for size in _ROUND_SIZES[: few and (few - 1) // 2] for less in (0, 1)]
+        large = [*large, self.top if max_records else self.grown]
         self.large = [size for size in dict.fromkeys(large) if self.small[-1] < size <= self.most]
+        self.opening = self.small[:1] * 3 + self.small[:2] * 2 + self.small
+        """The first sizes. Small batches show most faults best, and a slow search sees few."""
 
     def given(self, pair: Any) -> Pair:
         """A caller's own two batches."""
@@ -75,13 +83,42 @@ class Neighbours:
 
     def pairs(self, every_size: bool) -> Iterator[Pair]:
         """Endless random pairs. The small and the round sizes come first, and perhaps the rest."""
-        # The smallest batches show most faults most clearly, and a slow search sees few pairs.
-        yield from map(self._pair, self.small[:1] * 3 + self.small[:2] * 2 + self.small)
+        yield from map(self._pair, self.opening)
         for size in self.large + [*self.middling] * 2 * every_size:
             yield self._pair(size)
             yield self._pair(self._size())
         while True:
             yield self._pair(self._size())
+
+    def extremes(self, shared: int) -> Iterator[Pair]:
+        """All records equal, but perhaps for the one that differs: at a corner, zero or inside."""
+
+        def record(value: Callable[[Domain], Any]) -> Batch:
+            return tuple(d.nearest(np.broadcast_to(value(d), (1, *d.shape))) for d in self.domains)
+
+        def distinct(*records: Batch) -> list[Batch]:
+            return list({b"".join(map(bytes, each)): each for each in records}.values())
+
+        low, high = record(lambda d: d.ordinary[0]), record(lambda d: d.ordinary[1])
+        middle = record(lambda d: d.limits[0] / 2 + d.limits[1] / 2 if d.is_bounded else 1)
+        specials = [
+            record(lambda d, k=k: d.specials[k % len(d.specials)] if d.specials else 0)  # type: ignore[misc]
+            for k in range(max(len(domain.specials) for domain in self.domains))
+        ]
+        for others in distinct(low, high, record(lambda d: 0), middle, *specials):
+            for own in distinct(low, high, *specials):
+                rows = join(own, take(others, [0] * (self.differing - 1 + shared)))
+                yield Pair(rows, self.differing, shared)
+
+    def copies(self, pair: Pair) -> int:
+        """How often the record that differs stands in the magnified pair."""
+        return max(self.grown + 1 - pair.shared * (self.differing == 1), 1)
+
+    def magnified(self, pair: Pair) -> tuple[Batch, Batch]:
+        """Batches that differ in many copies of the record, and move a sum as much further."""
+        return (pair if self.differing == 1 else pair.keeping(np.arange(0))).batches(
+            self.copies(pair)
+        )
 
     def changed(self, pair: Pair) -> Pair:
         """A pair that is like this one."""
@@ -103,7 +140,7 @@ class Neighbours:
         values[rows] = self._altered(domain, values[rows])
         return pair.with_field(index, domain.nearest(values))
 
-    def extreme(self, pair: Pair) -> Pair | None:
+    def near_overflow(self, pair: Pair) -> Pair | None:
         """With one record scaled towards its dtype's limit, if a field allows that."""
         open_ended = [i for i, d in enumerate(self.domains) if d.precision and not d.is_bounded]
         if not open_ended:
@@ -113,7 +150,7 @@ class Neighbours:
         # The cap leaves room for the inverse of a norm to be a normal number.
         cap = float(np.max(np.abs(domain.limits[1] / 2 - domain.limits[0] / 2))) ** 0.9
         peak = math.exp(self.rng.uniform(*sorted(np.log([domain.huge, cap]))))
-        values[0] = values[0] / (np.abs(values[0]).max() or 1) * peak
+        values[0] = values[0] / _peak(values[0]) * peak
         return pair.with_field(index, domain.nearest(values, extreme=True))
 
     def _one_of(self, choices: Any) -> Any:
@@ -192,12 +229,14 @@ class Neighbours:
             values = zero
         elif kind < 0.3:
             values = self._one_of([low, high])
-        elif kind < 0.55:
+        elif kind < 0.48:
             values = np.where(rng.random(shape) < 0.5, low, high)
-        elif kind < 0.68:  # one entry, or one slice along the repeated axes
+        elif kind < 0.72:  # one entry or slice, or all from there on, against the rest
             entries = math.prod(shape[1:])
-            hot = np.arange(entries) == rng.integers(entries, size=(count, 1))
-            values = np.where(hot.reshape(shape), self._one_of([low, high, high]), zero)
+            place = np.arange(entries) - rng.integers(entries, size=(count, 1))
+            hot = place == 0 if rng.random() < 0.65 else place >= 0
+            ends = self._one_of([(low, zero), (high, zero), (high, zero), (low, high), (high, low)])
+            values = np.where(hot.reshape(shape), *ends)
         elif kind < 0.85 or domain.precision is None:
             margin = 0 if domain.precision else 0.5
             share = rng.random(shape)
@@ -207,6 +246,9 @@ class Neighbours:
             if rng.random() < 0.5:
                 normal /= np.sqrt((normal**2).sum(tuple(range(1, len(shape))), keepdims=True))
             values = zero + normal * np.maximum(high - zero, zero - low)
+        if domain.specials and rng.random() < 0.2:
+            share = self._one_of([1, 0.5, 1 / math.prod(full)])
+            values = np.where(rng.random(full) < share, self._one_of(domain.specials), values)
         return np.broadcast_to(values, full)
 
     def _altered(self, domain: Domain, values: Array) -> Array:
@@ -220,7 +262,7 @@ class Neighbours:
         if kind == 4:
             axis = rng.integers(values.ndim)
             return np.take(values, [rng.integers(values.shape[axis])], axis)
-        size = np.abs(values).max() or 1.0
+        size = _peak(values)
         if kind == 5:
             return values + rng.normal(size=values.shape) * size * 10 ** rng.uniform(-3, 0)
         chosen = rng.random(domain.shape) < self._one_of([0.5, 1 / math.prod(domain.shape)])
@@ -251,7 +293,7 @@ class Neighbours:
             for values in _plainer(pair.rows[index][rows].astype(np.float64))[way]:
                 edited = pair.rows[index].copy()
                 edited[rows] = self.domains[index].nearest(values, extreme=True)
-                if np.array_equal(edited, pair.rows[index]):
+                if np.array_equal(edited, pair.rows[index], equal_nan=True):
                     break
                 if fails(candidate := pair.with_field(index, edited)):
                     pair = candidate
@@ -261,14 +303,18 @@ class Neighbours:
 
 def _plainer(values: Array) -> list[list[Array]]:
     """Four ways, with the boldest try of each first: zeros, repeats, smaller, and rounder."""
-    peak = np.abs(values).max() or 1.0
+    peak = _peak(values)
     first = -int(np.clip(np.floor(np.log10(peak)), -300, 300))
     return [
-        [0 * values],
+        [np.zeros_like(values)],
         [values[:1]],
         [values / peak * size for size in (1, 10, 100, 1e4, 1e6) if size < peak],
         [np.round(values, first + digits) for digits in (0, 1, 3)],
     ]
+
+
+def _peak(values: Array) -> float:
+    return float(np.abs(values).max(initial=0, where=np.isfinite(values))) or 1.0
 
 
 def _opposite(domain: Domain, values: Array) -> Array:

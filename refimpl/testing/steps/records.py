@@ -32,6 +32,8 @@ class Field:
         to `shape`. Without them the searches try values of any size.
     dtype
         The name of a float or integer type, or `"bool"`.
+    allow_nan, allow_infinity
+        A float may also be NaN, or an infinity of either sign, whatever the bounds.
 
     Examples
     --------
@@ -43,6 +45,8 @@ class Field:
     low: Any = None
     high: Any = None
     dtype: str = "float32"
+    allow_nan: bool = False
+    allow_infinity: bool = False
 
     def __post_init__(self) -> None:
         axes: Any = (self.shape,) if isinstance(self.shape, numbers.Integral) else self.shape
@@ -55,6 +59,11 @@ class Field:
         name = {"float": "float64", "int": "int64"}.get(name, name)
         if name not in _DTYPES:
             raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {self.dtype!r}")
+        for flag in ("allow_nan", "allow_infinity"):
+            if not isinstance(allowed := getattr(self, flag), bool):
+                raise TypeError(f"{flag} must be True or False, not {allowed!r}")
+            if allowed and name not in PRECISIONS:
+                raise ValueError(f"{flag} needs a float dtype, not {name}")
         object.__setattr__(self, "shape", shape)
         object.__setattr__(self, "dtype", name)
         for end in ("low", "high"):
@@ -87,6 +96,7 @@ class Domain:
         low = np.asarray(-np.inf if field.low is None else field.low, np.float64)
         high = np.asarray(np.inf if field.high is None else field.high, np.float64)
         self.is_bounded = field.dtype == "bool" or np.isfinite(low).all() & np.isfinite(high).all()
+        self.specials = [np.nan] * field.allow_nan + [np.inf, -np.inf] * field.allow_infinity
         # Float32 holds the sixth power of this, so ordinary code does not overflow on it.
         self.huge = 100.0 if field.dtype == "float16" else 1e6
         least, most = self.limits = self._held(low, 1), self._held(high, -1)
@@ -113,12 +123,19 @@ class Domain:
     def nearest(self, values: Array, extreme: bool = False) -> Array:
         """The closest values that the field may hold, in its host dtype."""
         low, high = self.limits if extreme else self.ordinary
-        values = np.minimum(np.maximum(np.asarray(values, np.float64), low), high)
+        given = np.asarray(values, np.float64)
+        values = np.minimum(np.maximum(np.where(np.isnan(given), 0, given), low), high)
         if self.precision is None:
             values = np.rint(values)
         elif self.precision.name == "bfloat16":
             values = self.precision.round(values)
+        for special in self.specials:
+            values = np.where(_same(given, special), special, values)
         return np.asarray(values + 0.0).astype(self.host_dtype)  # the sum turns -0 into 0
+
+
+def _same(first: Array, second: Array) -> Array:
+    return (first == second) | (np.isnan(first) & np.isnan(second))
 
 
 class Pair(NamedTuple):
@@ -164,11 +181,12 @@ def pair_of(batch: Batch, neighbour: Batch, differing: int) -> Pair:
     batch, neighbour = sorted((batch, neighbour), key=lambda rows: len(rows[0]))
     same = np.ones(len(batch[0]), bool)
     for old, new in zip(batch, neighbour, strict=True):
-        same &= np.all(old == new[: len(old)], axis=tuple(range(1, old.ndim)))
+        same &= np.all(_same(old, new[: len(old)]), axis=tuple(range(1, old.ndim)))
     at = len(neighbour[0]) - 1 if same.all() else int(same.argmin())
     shared = take(neighbour, np.delete(np.arange(len(neighbour[0])), at))
     replaced = take(batch, [at] * (differing - 1))
     pair = Pair(join(take(neighbour, [at]), replaced, shared), differing, at)
-    if not all(map(np.array_equal, sum(pair.batches(), ()), batch + neighbour)):
+    sides = zip(sum(pair.batches(), ()), batch + neighbour, strict=True)
+    if not all(np.array_equal(*each, equal_nan=True) for each in sides):
         raise ValueError("these differ in more, or in less")
     return pair

@@ -1,19 +1,15 @@
-"""What both searches share: calling the code on a batch, reading its output, and the report."""
+"""What both searches share: calling the code on a batch, and the report."""
 
-import dataclasses
-import numbers
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, ClassVar, NamedTuple
-
-import numpy as np
-from array_api_compat import is_array_api_obj
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 from refimpl import checks
-from refimpl.dispatch import Array, detach, to_host
-from refimpl.dispatch.sparse_arrays import densified
-from refimpl.dispatch.transforms import registered_leaves
-from refimpl.testing.report import Failure, Report, import_line, literal, raised
+from refimpl.dispatch import Array
+from refimpl.testing.report import Failure, Report, import_line, is_lacking, literal, raised
 from refimpl.testing.steps.neighbours import Neighbours
+from refimpl.testing.steps.outputs import Broke, Output, read_output
 from refimpl.testing.steps.records import Batch, Pair
 from refimpl.testing.target import PRECISIONS, CannotRun, Target
 from refimpl.testing.time_limit import TimedOut, TimeLimit
@@ -23,62 +19,8 @@ _MOST_NUMBERS = 2000
 """A larger pair is not spelled out in the code that reproduces it."""
 
 
-class Broke(Exception):
-    """The code under test raised, or returned what cannot be read."""
-
-
-class Output(NamedTuple):
-    form: Hashable
-    """All but the numbers: the tree's keys, its arrays' shapes, and any text or `None`."""
-    values: Array
-    """The numbers, as one float64 vector."""
-
-    @property
-    def has_content(self) -> bool:
-        """Text or an empty table is an answer: a threshold may withhold every count."""
-        return bool(np.isfinite(self.values).any()) if len(self.values) else self.form != repr(None)
-
-
-def read_output(tree: Any, units: set[float]) -> Output:
-    """`units` gains the relative error of one rounding in each half-precision dtype it meets."""
-    leaves: list[Array] = []
-    form = _read(tree, leaves, units)
-    return Output(form, leaves[0] if len(leaves) == 1 else np.concatenate([[], *leaves]))
-
-
-def _read(tree: Any, leaves: list[Array], units: set[float]) -> Hashable:
-    if isinstance(tree, np.ndarray | np.generic):
-        if (kind := tree.dtype.kind) in "OUS":
-            return _read(tree.tolist(), leaves, units)
-        if tree.itemsize == 2 and kind in "fV":
-            units.add(PRECISIONS[tree.dtype.name].unit)
-        parts = np.stack([tree.real, tree.imag]) if kind == "c" else tree
-        leaves.append(np.array(parts, np.float64).ravel())
-        return tree.shape
-    if isinstance(tree, numbers.Real):
-        leaves.append(np.array([float(tree)]))
-        return ()
-    if isinstance(tree, tuple | list):
-        return "list", *(_read(part, leaves, units) for part in tree)
-    if tree is None or isinstance(tree, str | bytes):
-        return repr(tree)
-    if isinstance(tree, Mapping):
-        keys = sorted(tree, key=repr)
-        return "dict", *((repr(key), _read(tree[key], leaves, units)) for key in keys)
-    if isinstance(tree, set | frozenset):
-        return "set", *sorted(map(repr, tree))
-    if is_array_api_obj(tree):
-        if precision := PRECISIONS.get(str(tree.dtype).rpartition(".")[2]):
-            units.add(precision.unit)
-        return _read(np.asarray(to_host(densified(detach(tree)))), leaves, units)
-    if hasattr(tree, "__array__"):
-        return _read(np.asarray(tree), leaves, units)
-    if dataclasses.is_dataclass(tree):
-        fields = dataclasses.fields(tree)
-        return _read({field.name: getattr(tree, field.name) for field in fields}, leaves, units)
-    if (node := registered_leaves(tree)) is not None:
-        return _read(node[0], leaves, units)
-    raise Broke(f"returned a {type(tree).__name__}; return its arrays, or a tree of them")
+class OutOfTime(Exception):
+    """The search's `seconds` have passed."""
 
 
 class Search:
@@ -103,8 +45,10 @@ class Search:
         # Float64 may hold what was computed in float32.
         self.units = {PRECISIONS[n].unit for n in ("float32", *self.dtypes) if n in PRECISIONS}
         self.calls, self.latest_batch = 0, Batch()
-        self.unjudged = ""
-        """Why the claim could not be judged, if so."""
+        self.unjudged = self.power = ""
+        """Why the claim could not be judged, if so; and the smallest fault that would show."""
+        self.end = math.inf
+        self.uploaded: dict[int, tuple[Array, Array]] = {}
         self.latest: Pair
         """The pair that is being tried, to which a hang is put down."""
 
@@ -128,9 +72,8 @@ class Search:
             with self.target.active(), self.limit:
                 self.look(given)
         except CannotRun as error:
-            return Report(
-                *settings, (), (), (), dict.fromkeys((RETURNS, self.claim), str(error)), 0.0
-            )
+            not_run = dict.fromkeys((RETURNS, self.claim), str(error))
+            return Report(*settings, (), tuple(self.failures.values()), (), not_run, 0.0)
         except TimedOut as error:
             self.fail(RETURNS, str(error), self.latest)
             self.unjudged = "the search ended at a call that hung"
@@ -138,30 +81,48 @@ class Search:
         not_run = {self.claim: self.unjudged} if is_open else {}
         passed = tuple(n for n in (RETURNS, self.claim) if n not in self.failures | not_run)
         outcomes = passed, tuple(self.failures.values()), tuple(self.notes.values()), not_run
-        return Report(*settings, *outcomes, self.false_alarm_rate, self.effort())
+        power = "" if self.failures else self.power
+        return Report(*settings, *outcomes, self.false_alarm_rate, self.effort(), power)
 
-    def call(self, batch: Batch) -> Output:
-        """Raises `Broke`, or `TimedOut`."""
-        self.calls, self.latest_batch = self.calls + 1, batch
+    def outputs(self, batches: Sequence[Batch], runs: int = 1) -> list[Output]:
+        """On the batches in turn, so many times."""
+
+        def read(*arguments: Array) -> Output:
+            self.calls += 1
+            return read_output(self.function(*arguments), self.units)
+
+        return [self.guarded(read, batch) for _ in range(runs) for batch in batches]
+
+    def guarded(self, function: Callable[..., Any], batch: Batch) -> Any:
+        """On the target's arrays. Raises `Broke`, `TimedOut`, `OutOfTime` or `CannotRun`."""
+        if time.monotonic() > self.end:
+            raise OutOfTime
+        self.latest_batch = batch
         arguments = list(map(self._argument, batch, self.dtypes))
         try:
-            output: Output = self.limit.call(
-                lambda: read_output(self.function(*arguments), self.units)
-            )
-        except (Broke, TimedOut, KeyboardInterrupt):
+            return self.limit.call(function, *arguments)
+        except (Broke, TimedOut, CannotRun, KeyboardInterrupt):
             raise
         except BaseException as error:  # an exit, a cancellation or a Rust panic too
-            raise Broke(raised(error)) from error
-        return output
+            raise (CannotRun if is_lacking(error) else Broke)(raised(error)) from error
 
     def _argument(self, values: Array, name: str) -> Array:
-        """A copy, since the code may write to it."""
+        """A copy, since the code may write to it. A JAX array is kept until the code donates it."""
         backend = self.target.backend
         if backend.name == "numpy":
             return values.copy()
-        # With no dtype named, a library without 64-bit integers takes its widest.
-        dtype = backend.xp.bfloat16 if name == "bfloat16" else None
-        return backend.xp.asarray(values.copy(), dtype=dtype, device=self.target.device)
+        if backend.name != "jax":
+            dtype = backend.xp.bfloat16 if name == "bfloat16" else None
+            return backend.xp.asarray(values.copy(), dtype=dtype, device=self.target.device)
+        if not (kept := self.uploaded.get(id(values))) or kept[1].is_deleted():
+            import jax
+
+            if len(self.uploaded) > 4 * len(self.dtypes):
+                self.uploaded.clear()
+            # Unlike `asarray`, this compiles nothing. Without 64-bit integers it takes the widest.
+            host = values.astype(backend.xp.bfloat16 if name == "bfloat16" else values.dtype)
+            kept = self.uploaded[id(values)] = values, jax.device_put(host, self.target.device)
+        return kept[1]
 
     def broke(self, error: Broke, pair: Pair, attempt: Callable[[Pair], object]) -> None:
         """Record the failure on the plainest pair on which `attempt` still breaks."""
@@ -193,8 +154,7 @@ class Search:
             given = f"pair = {', '.join(sides)}"
         options = "".join(f"{key}={literal(value)}, " for key, value in self.arguments.items())
         fields = ", ".join(
-            f"Field({f.shape}, {literal(f.low)}, {literal(f.high)}, {f.dtype!r})"
-            for f in self.space.fields
+            f"Field({', '.join(map(literal, vars(field).values()))})" for field in self.space.fields
         )
         call = f"{self.name}(implementation, record, {options}pair=pair)"
         setup = [import_line(self.function)]
@@ -207,6 +167,6 @@ class Search:
             f"record = [{fields}]",
             given,
             f"report = {call}",
-            "assert report.ok, str(report)",
+            "assert report.ok, report",
         ]
         return "\n".join(lines)

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,19 +12,18 @@ from refimpl import checks
 from refimpl.dispatch import Array
 from refimpl.testing.report import Report
 from refimpl.testing.steps.neighbours import Neighbours
+from refimpl.testing.steps.outputs import Broke, Output
 from refimpl.testing.steps.records import Batch, Field, Pair
-from refimpl.testing.steps.search import RETURNS, Broke, Output, Search
+from refimpl.testing.steps.search import RETURNS, OutOfTime, Search
 from refimpl.testing.time_limit import DEFAULT_SECONDS
 
 _CLAIM = "one_record_moves_it_at_most_the_bound"
 _REPEATS = "is_deterministic"
-_SEARCHING_SHARE, _SHRINKING_SHARE = 0.8, 0.95
-"""When each ends, as a share of the time allowed."""
 _EPISODE = 250
 """A climb starts afresh after this many pairs, so that no one plateau takes them all."""
 _FLOAT32 = 2.0**-24
-_COARSE, _SUSPECT = 0.25, 1.5
-"""In bounds. If every allowance for rounding is above the first, the second is not let pass."""
+_COARSE = 0.25
+"""In bounds. If every allowance for rounding is above it, the search is inconclusive."""
 
 
 def check_sensitivity(
@@ -45,7 +45,9 @@ def check_sensitivity(
 ) -> Report:
     """Look for neighbouring batches on which `f` differs by more than `bound`.
 
-    A failure holds the shrunk pair as the `inputs` `"batch"` and `"neighbour"`.
+    A failure holds the shrunk pair as the `inputs` `"batch"` and `"neighbour"`. The report is
+    `safe` only if all the `examples` were tried, they held each of the smallest sizes, and the
+    allowance for rounding was at most a quarter of the bound.
 
     Parameters
     ----------
@@ -64,8 +66,9 @@ def check_sensitivity(
         The sizes of batch that `f` accepts. By default they reach from 1 to between 65 and
         1,025, as the size of a record allows.
     seed, examples, seconds
-        The search tries `examples` pairs drawn from `seed`, unless `seconds` pass first. A call
-        that is running then is not cut short.
+        The search tries extreme batches, and then `examples` pairs drawn from `seed`: at least 16
+        for a verdict of safe. If `seconds` pass first, the report is inconclusive. A call that is
+        running then is not cut short.
     timeout
         The seconds after which one call counts as a hang.
     pair
@@ -84,7 +87,8 @@ def check_sensitivity(
     if norm < 1:
         raise ValueError(f"norm must be at least 1, not {norm}")
     examples = checks.integer("examples", examples, minimum=1)
-    space = Neighbours(record, neighbours, min_records, max_records, seed, backend == "jax")
+    few = 9 if backend == "jax" else None
+    space = Neighbours(record, neighbours, min_records, max_records, seed, few)
     settings = {"neighbours": neighbours, "backend": backend, "device": device, "timeout": timeout}
     search = _Sensitivity(f, space, examples, seconds, bound=bound, norm=norm, **settings)
     return search.report(pair)
@@ -106,25 +110,47 @@ class _Sensitivity(Search):
         super().__init__(f, space, **given)
         self.bound: float = given["bound"]
         self.norm, self.examples, self.seconds = given["norm"], examples, seconds
-        self.compared, self.largest, self.farthest = 0, 0, 0.0
+        self.compared, self.drawn, self.largest, self.farthest = 0, 0, 0, 0.0
+        self.tried, self.fewest = 0, len(space.opening)
         self.finest = math.inf
         """The least allowance for rounding on a pair that moved the output."""
 
     def look(self, given: Pair | None) -> None:
-        self.start = time.monotonic()
-        self._climb(self.examples) if given is None else self._examine(given)
+        self.end = time.monotonic() + self.seconds
+        try:
+            self._climb(self.examples) if given is None else self._examine(given)
+        except OutOfTime:
+            fewer = f", or lower examples to {self.tried:,}" if self.tried >= self.fewest else ""
+            done = f"{self.tried:,} of {self.examples:,} pairs"
+            self.unjudged = self.unjudged or f"time ran out after {done}; raise seconds{fewer}"
+        if _CLAIM in self.failures and given is None:
+            with suppress(OutOfTime):
+                self._sharpen(min(self.examples, 400))
+        self.unjudged = self.unjudged or self._doubt(searched=given is None)
+        if self.compared and given is None:
+            self.power = "It would have found any excess beyond rounding on these pairs"
+            if self.drawn > 6:  # the draws are independent, so all miss with a chance below e⁻³
+                often = f"one in {self.drawn // 3:,} of its random pairs"
+                self.power += f", and, 19 times in 20, a fault that shows on {often}"
+            self.power += "."
+        elif self.compared:
+            self.power = "It would have found any excess beyond rounding, on this pair alone."
+        if self.power and self.bound and self.finest < math.inf:
+            self.power += (
+                f" Rounding hides {100 * self.finest / self.bound:.2g} % of the bound or more."
+            )
+
+    def _doubt(self, searched: bool) -> str:
         if not self.compared:
-            self.unjudged = "no two outputs could be compared"
-        elif _CLAIM not in self.failures and 0 < _COARSE * self.bound < self.finest < np.inf:
-            # An allowance as large as the bound must not pass for a test of it.
-            reason = (
+            return "no two outputs could be compared"
+        if 0 < _COARSE * self.bound < self.finest < np.inf:
+            return (
                 f"rounding could explain an excess of {self.finest / self.bound:.3g} times the "
                 "bound; test smaller batches or a finer dtype, and leave any large offset out"
             )
-            if self.farthest > _SUSPECT * self.bound:
-                self.unjudged = self.unjudged or reason
-            else:
-                self.fail("resolves_the_bound", reason, self.latest, note=True)
+        if searched and self.examples < self.fewest:
+            return f"it takes examples={self.fewest} to try each of the smallest sizes"
+        return ""
 
     def effort(self) -> str:
         return (
@@ -136,42 +162,39 @@ class _Sensitivity(Search):
         """Each episode draws pairs, and then changes the best of them step by step."""
         space, fresh = self.space, self.space.pairs(every_size=True)
         best: list[tuple[float, Pair]] = []
-        for count in range(examples):
-            episode, step = divmod(count, _EPISODE)
-            if step == 0 and count < examples - _EPISODE:
+        for pair in [*space.extremes(space.least), *space.extremes(space.top)]:
+            self._examine(pair)
+            if _CLAIM in self.failures or self.unjudged:
+                return
+        for self.tried in range(examples):
+            episode, step = divmod(self.tried, _EPISODE)
+            if step == 0 and self.tried < examples - _EPISODE:
                 best = []
             extreme = None
-            if not best or step < 0.4 * min(_EPISODE, examples):
-                pair = next(fresh)
-                extreme = space.extreme(pair) if count % 10 == 9 else None
+            if not best or step < max(0.4 * min(_EPISODE, examples), self.fewest):
+                pair, self.drawn = next(fresh), self.drawn + 1
+                extreme = space.near_overflow(pair) if self.tried % 10 == 9 else None
             else:
                 pair = space.changed(best[int(len(best) * space.rng.random() ** 3)][1])
             height = self._examine(pair)
             if height is not None and extreme and _CLAIM not in self.failures:
-                self._examine(extreme, is_extreme=True)
-            if _CLAIM in self.failures:
-                return self._sharpen(min(examples, 400))
-            if self.unjudged or (episode and not self.compared):
-                return None
-            if self._past(_SEARCHING_SHARE):
-                if 0 < self.largest <= space.small[-1] and count + 1 < examples:
-                    reason = f"time ran out at batches of {self.largest} records; raise seconds"
-                    self.fail("has_enough_time", reason, pair, note=True)
-                return None
+                self._examine(extreme, near_overflow=True)
+            if _CLAIM in self.failures or self.unjudged or (episode and not self.compared):
+                return
             if height is not None:
                 # Among equals the newest leads, so that the climb crosses plateaus.
                 best = sorted([(height, pair), *best], key=lambda entry: -entry[0])[:5]
-        return None
 
-    def _examine(self, pair: Pair, is_extreme: bool = False) -> float | None:
-        """Record what the pair shows, and return its height if the climb may use it."""
+    def _examine(self, pair: Pair, near_overflow: bool = False) -> float | None:
+        """Record what the pair shows, and return its height if the climb may use it.
+
+        Near overflow nearly all float code gives NaN, so there only a finite excess counts.
+        """
         try:
             move = self._move(pair)
         except Broke as error:
-            if is_extreme:
-                self.fail("holds_near_overflow", f"far above 1e6 it {error}", pair, note=True)
-            elif RETURNS not in self.failures:
-                self.broke(error, pair, lambda p: self._past(_SHRINKING_SHARE) or self._move(p))
+            if not near_overflow and RETURNS not in self.failures:
+                self.broke(error, pair, self._move)
             return None
         self.compared, self.largest = self.compared + 1, max(self.largest, pair.shared + 1)
         self.finest = min(self.finest, move.tolerance) if move.distance else self.finest
@@ -180,7 +203,10 @@ class _Sensitivity(Search):
             return None
         if exceeds and not self._is_stable(pair, move):
             reason = "a pair exceeds the bound by an amount that rounding decides"
-            self.fail("holds_after_rounding", reason, pair, move.distance, self.bound, note=True)
+            if not near_overflow:
+                self.fail(
+                    "holds_after_rounding", reason, pair, move.distance, self.bound, note=True
+                )
             return None
         self.farthest = max(self.farthest, move.distance)
         if exceeds:
@@ -193,7 +219,7 @@ class _Sensitivity(Search):
         return self._between(self._output(batch), self._output(neighbour), pair.shared + 1)
 
     def _output(self, batch: Batch) -> Output:
-        output = self.call(batch)
+        (output,) = self.outputs([batch])
         if not len(output.values) and len(batch[0]):
             raise Broke("returned no numbers")
         if not np.isfinite(output.values).all():
@@ -250,10 +276,10 @@ class _Sensitivity(Search):
         """Ties, corners and round numbers stay, since a fault may need them."""
         for index, domain in enumerate(self.space.domains):
             values = pair.rows[index].astype(np.float64)
-            stays = np.frexp(values)[0] * 256 % 1 == 0
+            stays = (np.frexp(values)[0] * 256 % 1 == 0) | ~np.isfinite(values)
             for end in domain.ordinary if domain.is_bounded else domain.limits:
                 stays |= values == end
-            nudged = domain.nearest(np.where(stays, values, values * factor), extreme=True)
+            nudged = np.where(stays, pair.rows[index], domain.nearest(values * factor, True))
             pair = pair.with_field(index, nudged) if domain.precision else pair
         return pair
 
@@ -272,8 +298,6 @@ class _Sensitivity(Search):
         """Drop records, climb at that size, and then make the values plain."""
 
         def reaches(pair: Pair, distance: float = 0) -> bool:
-            if self._past(_SHRINKING_SHARE):
-                return False
             try:
                 move = self._move(pair)
             except Broke:
@@ -288,13 +312,10 @@ class _Sensitivity(Search):
         plenty = 100 * self.bound  # a larger excess says no more
         for _ in range(steps):
             pair, move = self.failing
-            if move.distance >= plenty or self._past(_SEARCHING_SHARE):
+            if move.distance >= plenty:
                 break
             if (changed := self.space.changed(pair)).shared <= pair.shared:
                 reaches(changed, move.distance * (1 + 1e-6))
         kept = self.bound + 0.99 * (min(self.failing[1].distance, plenty) - self.bound)
         self.space.plainer(self.failing[0], lambda pair: reaches(pair, kept))
         self.space.smaller(self.failing[0], reaches)
-
-    def _past(self, share: float) -> bool:
-        return time.monotonic() > self.start + share * self.seconds

@@ -1,9 +1,15 @@
 """The search for neighbouring batches on which a random mechanism breaks (ε, δ).
 
-It works in rounds, each with four times the runs of the last, so that a gross fault is found at
-once. A round screens many pairs, gives more runs to fewer of them, and bets on the last one (see
-`Gambler`). The k-th bet needs the evidence of a risk of 1e-6 / (k (k + 1)), and these risks add
-up to less than 1e-6. Screening decides only where to bet, so it cannot raise a false alarm.
+It tries extreme batches, and then works in rounds of growing size, so that a gross fault is found
+at once. A round screens many pairs, gives more runs to fewer of them, and bets on the last few.
+The pair that looks worst then gets half of all the runs.
+
+Screening decides only where to bet. The k-th bet is opened, before any of its runs, with the risk
+1e-6 · 10 / ((k + 9)(k + 10)). These add up to less than 1e-6, and `betting` proves that each bet
+keeps to its own, so that is the chance of a false alarm, however the runs are spent.
+
+The outputs and the seed decide every step. The clock only ends the search or passes over a pair,
+and either makes it inconclusive.
 """
 
 import itertools
@@ -11,34 +17,42 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from refimpl import checks
-from refimpl.dispatch import Array
 from refimpl.testing.report import Report
-from refimpl.testing.steps.distinguisher import (
-    Gambler,
-    Sample,
-    learn_scorer,
-    separations,
-    squared_distance,
-    tabulate,
+from refimpl.testing.steps.betting import (
+    FALSE_ALARM_RATE,
+    FEWEST_RUNS,
+    HALF,
+    Bet,
+    Claim,
+    Power,
+    Tally,
+    most_runs,
 )
+from refimpl.testing.steps.distinguisher import separations, squared_distance
+from refimpl.testing.steps.draws import DRAWS, Drawer
 from refimpl.testing.steps.neighbours import Neighbours
+from refimpl.testing.steps.outputs import Broke, Runs
 from refimpl.testing.steps.records import Field, Pair, join, take
-from refimpl.testing.steps.search import RETURNS, Broke, Output, Search
+from refimpl.testing.steps.search import RETURNS, OutOfTime, Search
 from refimpl.testing.time_limit import DEFAULT_SECONDS, TimedOut
 
 _CLAIM = "keeps_epsilon_and_delta"
-_FALSE_ALARM_RATE = 1e-6
-_FIRST_ROUND, _FEWEST_RUNS = 1500, 6
-_MOST_NUMBERS, _MOST_RUNS = 2**21, 20_000
-"""In one sample, for each batch. They bound the memory."""
-_MAGNIFIED_SIZE = 64
-_GLARING, _QUICK_BET = 4, 100
+_FIRST_ROUND = 1500
+_LEAST_SEARCH = 10_000
+"""Fewer runs screen too few pairs to call anything safe."""
+_USUAL_SEARCH, _USUAL_TEST, _MOST_RUNS = 300_000, 60_000, 20_000_000
+"""Where the caller names no runs: the least for a search and for a given pair, and the most."""
+_GLARING, _QUICK_BET = 4, 64
 """A pair whose squared separation is above the first gets a bet of that many runs at once."""
+_DEAR = 5000
+"""A conviction that took more runs is not repeated just to have rounder numbers."""
+_PROMISING = 2.5
+"""A pair whose best event is that many standard errors past the claim is worth more runs."""
 
 Heights: TypeAlias = tuple[float, ...]
 """How bad a pair looks, by one measure or several."""
@@ -58,13 +72,15 @@ def find_violation(
     max_records: int | None = None,
     seed: int = 0,
     runs: int | None = None,
+    draws: Literal["one", "many", "mapped"] = "one",
     timeout: float = DEFAULT_SECONDS,
     pair: Any = None,
 ) -> Report:
     """Look for neighbouring batches on which `mechanism` is not (ε, δ)-differentially private.
 
     It convicts a private mechanism at most once in a million searches. An exception is a failure
-    too, so a mechanism that may decline should return `None`.
+    too, so a mechanism that may decline should return `None`. The report is `safe` only if the
+    runs would have convicted half the noise on the pair that looked worst, 19 times in 20.
 
     Parameters
     ----------
@@ -73,9 +89,17 @@ def find_violation(
         first axis. It returns numbers, arrays or text, or dicts, lists and tuples of them. Its
         runs must be independent, so it must not reset a seed.
     epsilon, delta
-        The claim. A conviction takes at least 40 e^ε runs, so test at an ε of about 1.
-    seconds, runs
-        The search ends at a violation, or when it has used either of them.
+        The claim. The runs that a verdict takes grow as e^ε, so test at an ε of about 1.
+    runs
+        How many to make, unless a violation is found first. By default there are 300,000, or
+        60,000 on a given pair, and more while `safe` needs them or a pair looks suspect.
+    seconds
+        If they pass first, the report is inconclusive.
+    draws
+        With "many", the mechanism also takes `size=`, and returns that many independent outputs:
+        as a list, or along the first axis of an array, or of each in a tuple or a dict. With
+        "mapped", a torch mechanism runs under `torch.vmap`, and a JAX one, which also takes `key=`
+        and draws from that alone, under `jax.jit` and `jax.vmap`.
     record, neighbours, backend, device, min_records, max_records, seed, timeout, pair
         As in `check_sensitivity`.
 
@@ -86,232 +110,276 @@ def find_violation(
     >>> rng = np.random.default_rng(0)
     >>> def noisy_mean(x):  # the number of records sets the scale of its noise
     ...     return (x.sum(axis=0) + rng.laplace(scale=5, size=5)) / len(x)
-    >>> find_violation(noisy_mean, (Field((5,), 0, 1),), epsilon=1, delta=0).safe
-    False
+    >>> find_violation(noisy_mean, (Field((5,), 0, 1),), epsilon=1, delta=0).verdict
+    'unsafe'
     """
     epsilon = checks.non_negative("epsilon", epsilon)
     delta = 0.0 if delta == 0 else checks.probability("delta", delta)
     seconds = checks.positive("seconds", seconds)
-    most_runs = math.inf if runs is None else checks.integer("runs", runs, minimum=200)
-    space = Neighbours(record, neighbours, min_records, max_records, seed, backend == "jax")
+    runs = None if runs is None else checks.integer("runs", runs, minimum=200)
+    if not isinstance(draws, str) or draws not in DRAWS:
+        raise ValueError(f"draws must be 'one', 'many' or 'mapped', not {draws!r}")
+    if draws == "mapped" and backend not in ("torch", "jax"):
+        raise ValueError(f"draws='mapped' needs backend='torch' or 'jax', not {backend!r}")
+    few = (1 if draws == "mapped" else 2) if backend == "jax" else None
+    space = Neighbours(record, neighbours, min_records, max_records, seed, few)
     claim = {"epsilon": epsilon, "delta": delta, "neighbours": neighbours, "seconds": seconds}
-    settings = {"backend": backend, "device": device, "timeout": timeout}
-    return _Privacy(mechanism, space, most_runs, **claim, **settings).report(pair)
+    settings = {"backend": backend, "device": device, "draws": draws, "timeout": timeout}
+    return _Privacy(mechanism, space, runs, **claim, **settings).report(pair)
 
 
 class _Spent(Exception):
-    """The time or the runs are used up."""
+    """The runs are used up."""
 
 
-class _Convicted(Exception):
-    """Screening ends early. Holds the pair, and the runs that its bet took."""
+class _Won(Exception):
+    """Holds the pair whose bet was won."""
 
 
 class _Privacy(Search):
     name, subject, claim = "find_violation", "privacy", _CLAIM
-    false_alarm_rate = _FALSE_ALARM_RATE
+    false_alarm_rate = FALSE_ALARM_RATE
 
-    def __init__(self, f: Callable[..., Any], space: Neighbours, runs: float, **given: Any) -> None:
+    def __init__(self, f: Any, space: Neighbours, runs: int | None, **given: Any) -> None:
         super().__init__(f, space, **given)
-        self.gambler, self.most_runs = Gambler(given["epsilon"], given["delta"]), runs
-        self.fresh, self.leaders = space.pairs(every_size=False), list[Pair]()
-        self.screened = self.bets = self.longest_bet = 0
-        self.width, self.forms, self.has_content = 1, set[int](), False
+        self.claimed, self.runs = Claim(given["epsilon"], given["delta"]), runs
+        self.drawer, self.is_mapped = Drawer(self, given["draws"]), given["draws"] == "mapped"
+        self.fresh = itertools.chain(space.extremes(space.least), space.pairs(every_size=False))
+        self.leaders: list[Pair] = []
+        self.climbers: list[Pair] = []
+        self.bets: dict[int, tuple[Pair, Bet]] = {}
+        """By the identity of their pair. Those that lose a round are dropped, with their runs."""
+        self.screened = self.opened = 0
+        self.slow_sizes: set[int] = set()
+        self.width, self.is_blank, self.forms = 1, True, set[int]()
 
     def effort(self) -> str:
-        return f"Made {self.calls:,} runs on {self.screened:,} pairs."
+        return f"Made {self.calls:,} runs on {self.screened or 1:,} pairs."
 
     def look(self, given: Pair | None) -> None:
-        self.end: float = time.monotonic() + 0.97 * self.arguments["seconds"]
-        with suppress(_Spent):
-            try:
-                self._rounds(given)
-            except Broke as error:
-                self.broke(error, self.latest, lambda pair: self._sample(pair, 2))
-        if not self.failures and self._is_blank:
+        self.start = time.monotonic()
+        self.end, late = self.start + self.arguments["seconds"], False
+        try:
+            self._spend(given)
+        except _Won as won:
+            self._convict(won.args[0], shrink=given is None)
+        except Broke as error:
+            self._broke(error)
+        except (_Spent, OutOfTime) as error:
+            late = isinstance(error, OutOfTime)
+        if not self.failures and self._says_nothing:
             self.fail(RETURNS, "returned no finite number in any run", self.latest)
         if self.failures:
             self.unjudged = "the search ended at a call that gave no output"
-        elif not self.longest_bet:
-            self.unjudged = "the search ended before any pair's test"
-        elif self.longest_bet < (needed := self.gambler.fewest_runs(self._risk)):
-            reason = "at this ε the runs were too few to convict any mechanism; lower ε"
-            values = float(self.longest_bet), float(math.ceil(needed))
-            self.fail("has_enough_runs", reason, self.latest, *values, note=True)
+        else:
+            self.unjudged = self._doubt(given is None, late)
+
+    def _doubt(self, searched: bool, late: bool) -> str:
+        """Why the mechanism cannot be called safe, and what it would take. Empty if it can."""
+        bets = [bet for _, bet in self.bets.values() if bet.scorer]
+        advice = "raise seconds, or make runs faster with draws="
+        if not bets:
+            return f"time ran out before any pair's test; {advice}" if late else "raise runs"
+        bet = max(bets, key=lambda bet: bet.runs)
+        power, least = Power(bet), _LEAST_SEARCH * searched
+        self.power = str(power)
+        enough = max(2.1 * (1 + searched) * power.needed(), least)
+        if enough > _MOST_RUNS:
+            takes = f"about {enough:.0e} runs" if enough < math.inf else "too many runs"
+            plan = f"ruling out half the noise takes {takes}; test fewer outputs, at an ε near 1"
+        else:
+            enough = round(enough * 1.05, 1 - int(math.log10(enough)))
+            pace = (time.monotonic() - self.start) / self.calls
+            plan = f"ruling out half the noise takes about runs={enough:_.0f}"
+            plan += f", or {enough * pace:.2g} s at this pace" if late else ""
+        if late:
+            return f"time ran out after {self.calls:,} runs; {advice}, or name fewer runs: {plan}"
+        if self.slow_sizes:
+            sizes = ", ".join(str(size + 1) for size in sorted(self.slow_sizes))
+            return f"batches of {sizes} records were too slow to test; leave them out, or {advice}"
+        if any(each.is_suspect for each in bets):
+            return "a pair looks as if it breaks the claim, but that is not yet proved; raise runs"
+        return plan if power.share < HALF or (self.runs or least) < least else ""
 
     @property
-    def _risk(self) -> float:
-        """Of the latest bet."""
-        return _FALSE_ALARM_RATE / (self.bets * (self.bets + 1))
-
-    def _rounds(self, given: Pair | None) -> None:
-        self._sample(given or next(self.fresh), 1)  # which shows the width
-        budget, left = float(_FIRST_ROUND), self.most_runs
-        while True:
-            budget = max(0.9 * left if left < 3 * budget else budget, 100)
-            start = self.calls, time.monotonic()
-            try:
-                pair = given or self._screen(budget / 2)
-                cost = self._bet(pair, budget / (1 if given else 2))
-            except _Convicted as early:
-                pair, cost = early.args
-            if cost:
-                return None if given else self._shrink(pair, cost)
-            if self._is_blank and self.calls > _MOST_RUNS:
-                return None
-            pace = (time.monotonic() - start[1]) / (self.calls - start[0])
-            by_time = (self.end - time.monotonic()) / max(pace, 1e-9)
-            budget, left = 4 * budget, min(by_time, self.most_runs - self.calls)
-
-    @property
-    def _is_blank(self) -> bool:
+    def _says_nothing(self) -> bool:
         """Whether each run gave the same `None` or NaN, as a missing `return` would."""
-        return not self.has_content and len(self.forms) == 1
+        return self.is_blank and len(self.forms) == 1
 
-    def _sample(self, pair: Pair, runs: float, copies: int = 1) -> Sample:
-        self.latest, batches = pair, pair.batches(copies)
-        outputs: list[Output] = []
-        most = min(max(_MOST_NUMBERS // self.width, 2 * _FEWEST_RUNS), _MOST_RUNS)
-        for _ in range(min(max(int(runs), 1), most)):
-            if self.calls + 2 > self.most_runs or time.monotonic() > self.end:
-                raise _Spent
-            try:
-                outputs += map(self.call, batches)
-            except (Broke, TimedOut):
-                if copies > 1 and len(self.latest_batch[0]) > pair.shared:
-                    # Name a pair that holds the batch.
-                    rows = join(
-                        take(self.latest_batch, range(pair.differing - 1)), self.latest_batch
-                    )
-                    self.latest = Pair(rows, pair.differing, 0)
-                raise
-        sample = tabulate(outputs)
+    def _spend(self, given: Pair | None) -> None:
+        space, total = self.space, self.runs or (_USUAL_TEST if given else _USUAL_SEARCH)
+        for pair in [given] if given else space.extremes(space.top):
+            self._sample(pair, 1)
+        budget = float(_FIRST_ROUND)
+        self.leaders = [given] if given else []
+        while True:
+            while not given and (left := total / 2 - self.calls) > 0.02 * total:
+                self._round(left if left < 2 * budget else budget)
+                budget *= 3
+            leader = self.leaders[0] if self.leaders else next(self.fresh)
+            bet = self._advance(leader, (total - self.calls) // 2)
+            if self.runs or self._says_nothing:
+                return
+            while (power := Power(bet)).share < HALF and self.calls < _MOST_RUNS:
+                self._advance(leader, max(min(power.needed() - bet.runs, bet.runs), bet.runs // 20))
+            if self.calls >= _MOST_RUNS or not (bet.is_suspect or bet.promise > _PROMISING):
+                return
+            total = 3 * self.calls
+
+    def _sample(self, pair: Pair, runs: float, magnified: bool = False) -> Runs:
+        """A mapped mechanism is not magnified, but gets one key for both batches."""
+        self.latest = pair
+        runs = min(max(int(runs), 1), most_runs(self.width))
+        if self.calls + 2 * runs > (self.runs or math.inf):
+            raise _Spent
+        grown = self.space.magnified(pair) if magnified and not self.is_mapped else None
+        try:
+            sample = self.drawer.sample(grown or pair.batches(), runs, coupled=magnified)
+        except (Broke, TimedOut):
+            if grown and len(self.latest_batch[0]) > self.space.grown:  # name a pair that holds it
+                rows = join(take(self.latest_batch, range(pair.differing - 1)), self.latest_batch)
+                self.latest = Pair(rows, pair.differing, 0)
+            raise
         self.width = max(self.width, sample.values.shape[-1])
-        if not self.has_content:
-            self.has_content = any(output.has_content for output in outputs)
+        if self.is_blank:
+            self.is_blank = bool(sample.is_blank.all())
             self.forms.update(sample.forms.ravel().tolist())
         return sample
 
     def _is_too_slow(self, pair: Pair) -> bool:
         """Whether a bet could not end in time, as when a solver diverges on these batches."""
-        runs = min(2 * self.gambler.fewest_runs(_FALSE_ALARM_RATE), 100)
-        for _ in range(2):  # the first call may compile
+        if self.drawer.draws != "one":
+            return False
+        if pair.shared not in self.slow_sizes:
+            # The first may compile. Both are always made, lest the clock move a seeded generator.
+            self._sample(pair, 1)
             start = time.monotonic()
             self._sample(pair, 1)
-            if start + runs * (time.monotonic() - start) < self.end:
-                return False
-        return True
+            if (time.monotonic() - start) * _QUICK_BET > self.arguments["seconds"]:
+                self.slow_sizes.add(pair.shared)
+        return pair.shared in self.slow_sizes
 
-    def _copies(self, pair: Pair) -> int:
-        """How often the record that differs can stand in a magnified pair."""
-        return max(min(_MAGNIFIED_SIZE, self.space.most + 1) - pair.shared, 1)
-
-    def _screen(self, budget: float) -> Pair:
-        """The most promising pair: by its own runs, or by those with its record repeated."""
-        last_quick_bet = self.bets + 3
+    def _round(self, budget: float) -> None:
+        """Leaves the pairs that look worst in `leaders`."""
+        stop, last_quick_bet = self.calls + budget, self.opened + 3
 
         def direct(pair: Pair, runs: float) -> Heights:
             position, scale, scores = separations(self._sample(pair, runs))
             # A slow mechanism may have no runs to spare for the rest of the screening.
-            is_glaring = max(position, scale) > _GLARING and self.bets < last_quick_bet
-            if is_glaring and (cost := self._bet(pair, _QUICK_BET)):
-                raise _Convicted(pair, cost)
-            return self.gambler.closeness(scores), position, scale
+            if max(position, scale) > _GLARING and self.opened < last_quick_bet:
+                self._advance(pair, _QUICK_BET)
+            return *self.claimed.heights(Tally(scores, cuts=8))[1:], position, scale
 
-        def magnified(pair: Pair, runs: float) -> Heights:
-            copies = self._copies(pair)
-            return (squared_distance(self._sample(pair, runs, copies).values) / copies**2,)
+        def by_bet(pair: Pair, runs: float) -> Heights:
+            return self.claimed.heights(self._advance(pair, runs).tally)
 
-        # A run's time may depend on its data, and the bet must get its share.
-        self.screening_end = self.end - 0.4 * (self.end - time.monotonic())
-        count = max(int(min(0.7 * budget**0.5, budget / 35)), 3)
-        changes = range(count // 3 if self.leaders else 0)
+        count = max(int(min(0.7 * budget**0.5, budget / 70)), 3)
+        changes = range(count // 2 if self.leaders else 0)
         pairs = [self.space.changed(self.leaders[i % len(self.leaders)]) for i in changes]
         pairs += itertools.islice(self.fresh, count - len(pairs))
         self.screened += len(pairs)
-        finalists = self._halve(pairs, direct, 0.55 * budget, keep=4)
-        if small := [pair for pair in pairs if self._copies(pair) > _MAGNIFIED_SIZE // 2]:
-            finalists += self._halve(small[: count // 2 + 1], magnified, 0.15 * budget, keep=2)
-        finalists = list({id(pair): pair for pair in finalists + self.leaders[:1]}.values())
-        self.leaders = self._halve(
-            finalists, lambda *each: (self._promise(*each),), 0.3 * budget, 2
-        )
-        return self.leaders[0]
+        pairs = [pair for pair in pairs if not self._is_too_slow(pair)]
+        finalists = self._halve(pairs, direct, 0.4 * budget, keep=4)
+        finalists += self._climb(pairs, 0.12 * budget) + self.leaders[:1]
+        finalists = list({id(pair): pair for pair in finalists}.values())
+        self.leaders = self._halve(finalists, by_bet, 0.6 * (stop - self.calls), 2)
+        self.bets = {id(pair): self.bets[id(pair)] for pair in self.leaders}
+        if self.leaders:
+            self.leaders = self._halve(self.leaders, by_bet, stop - self.calls, 2)
 
     def _halve(
         self, pairs: list[Pair], measure: Callable[[Pair, float], Heights], budget: float, keep: int
     ) -> list[Pair]:
         """Measure all pairs, then the best third on more runs, and so on. The best comes first."""
-        stages = max(math.ceil(math.log(len(pairs) / keep, 3) - 1e-9), 1)
+        stages = max(math.ceil(math.log(len(pairs) / keep, 3) - 1e-9), 1) if pairs else 0
         for _ in range(stages):
-            runs = max(budget / stages / len(pairs) / 2, _FEWEST_RUNS)
-            in_time = itertools.takewhile(lambda _: time.monotonic() < self.screening_end, pairs)
-            measured = [(p, measure(p, runs)) for p in in_time if not self._is_too_slow(p)]
-            if not measured:
-                return pairs[:keep]
+            runs = max(budget / stages / len(pairs) / 2, FEWEST_RUNS)
             # Each measure's best goes on, since a pair that only just keeps the claim can top one.
-            ranks = np.argsort(-np.array([heights for _, heights in measured]), 0, kind="stable")
+            ranks = np.argsort(-np.array([measure(pair, runs) for pair in pairs]), 0, kind="stable")
             order = list(dict.fromkeys(ranks.flat))[: max(math.ceil(len(pairs) / 3), keep)]
-            pairs = [measured[i][0] for i in order]
+            pairs = [pairs[i] for i in order]
         return pairs
 
-    def _scorer(self, pair: Pair, runs: float) -> Callable[[Sample], Array]:
-        sample, copies = self._sample(pair, max(runs, _FEWEST_RUNS)), self._copies(pair)
-        is_wide = self.width > 1 and copies > 1
-        return learn_scorer(sample, self._sample(pair, runs / 3, copies) if is_wide else None)
+    def _climb(self, pairs: list[Pair], budget: float) -> list[Pair]:
+        """Towards the record that moves the output most, which magnified runs show clearly."""
 
-    def _promise(self, pair: Pair, runs: float) -> float:
-        scorer = self._scorer(pair, runs / 4)
-        scores = scorer(self._sample(pair, max(2 * runs / 3, _FEWEST_RUNS)))
-        return self.gambler.closeness(scores)
+        def height(pair: Pair, runs: float) -> Heights:
+            copies = 1 if self.is_mapped else self.space.copies(pair)
+            return (squared_distance(self._sample(pair, runs, magnified=True).values) / copies**2,)
 
-    def _bet(self, pair: Pair, budget: float) -> int:
-        """Record a failure and return the runs that it took, if the pair breaks the claim."""
-        self.bets += 1
-        start, runs = self.calls, budget / 2
-        scorer = self._scorer(pair, runs / 8)
-        past = [scorer(self._sample(pair, max(runs / 16, _FEWEST_RUNS)))]
-        wealth, done = 0.0, 0
-        while True:
-            scores = np.concatenate(past, axis=1)
-            event = self.gambler.best_event(scores)
-            stake = self.gambler.stake(event.hits(scores))
-            # A pair that is winning keeps going, beyond its share of the runs.
-            is_winning = stake > 0 and (event.promise > 3 or wealth > 3)
-            if self.calls - start >= budget and not (is_winning and wealth > -3) and done:
-                return 0
-            until = done + max(scores.shape[1] // 2, 16)
-            while done < until:
-                new = scorer(self._sample(pair, min(until - done, 16 + done // 4)))
-                past += [new] * (done < 10 * _MOST_RUNS)
-                hits = event.hits(new)
-                path = wealth + np.cumsum(self.gambler.gains(hits, stake))
-                wealth, done = float(path[-1]), done + len(path)
-                self.longest_bet = max(self.longest_bet, done)
-                if path.max() >= -math.log(self._risk):
-                    self._fail(pair, event.side, *event.hits(np.concatenate(past, axis=1)))
-                    return self.calls - start
+        def fits(pair: Pair) -> bool:
+            return self.is_mapped or (
+                pair.shared in self.space.small and self.space.copies(pair) > 1
+            )
 
-    def _fail(self, pair: Pair, side: int, likely: Array, unlikely: Array) -> None:
-        names = ("the batch", "its neighbour")
+        steps = min(int(budget / 3 / FEWEST_RUNS), 400 if self.is_mapped else 100)
+        runs = max(min(budget / 3 / max(steps, 1), 32), FEWEST_RUNS)
+        starts = [*self.climbers, *filter(fits, pairs)][: steps // 2]
+        best = [(height(pair, runs), pair) for pair in starts]
+        for _ in range(steps - len(starts) if starts else 0):
+            best = sorted(best, key=lambda entry: entry[0], reverse=True)[:6]
+            pair = self.space.changed(best[int(len(best) * self.space.rng.random() ** 2)][1])
+            best += [(height(pair, runs), pair)] if fits(pair) else []
+        self.climbers = self._halve([pair for _, pair in best], height, min(budget / 3, 4000), 3)
+        return self.climbers[:1]
+
+    def _open(self, pair: Pair, runs: float) -> Bet:
+        self.opened += 1
+        risk = self.false_alarm_rate * 10 / ((self.opened + 9) * (self.opened + 10))
+        shifts = []
+        if self.width > 1 and (self.is_mapped or self.space.copies(pair) > 1):
+            # They show the direction in which a wide output moves long before its own runs do.
+            values = self._sample(pair, min(runs / 8, 64) + 2, magnified=True).values
+            shifts = [*np.diff(values.mean(axis=1), axis=0)]
+        return Bet(self.claimed, risk, shifts)
+
+    def _advance(self, pair: Pair, runs: float) -> Bet:
+        """Bet on so many more runs on each batch."""
+        if id(pair) not in self.bets:
+            self.bets[id(pair)] = pair, self._open(pair, runs)
+        bet = self.bets[id(pair)][1]
+        until = bet.runs + max(int(runs), FEWEST_RUNS)
+        # A bet that is winning goes on past its share.
+        while bet.runs < until or (bet.runs < 2 * until and bet.is_suspect):
+            step = min(bet.step, until - bet.runs) if bet.runs < until else bet.step
+            bet.add(self._sample(pair, step))
+            if bet.is_won:
+                raise _Won(pair)
+        return bet
+
+    def _broke(self, error: Broke) -> None:
+        with suppress(_Spent, OutOfTime):
+            self.broke(error, self.latest, lambda pair: self._sample(pair, 2))
+
+    def _convict(self, pair: Pair, shrink: bool) -> None:
+        bet = self.bets[id(pair)][1]
+        events, runs = bet.events, bet.tally.runs
+        event = max(events)
+        names = ("the batch", "its neighbour")[:: 1 if event is events[0] else -1]
         reason = (
-            f"an event happened in {likely.sum():,} of {len(likely):,} runs on {names[side]}, and "
-            f"in {unlikely.sum():,} on {names[1 - side]}, which (ε, δ) does not allow"
+            f"an event happened in {event.likely:,} of {runs:,} runs on {names[0]}, and in "
+            f"{event.unlikely:,} on {names[1]}, which (ε, δ) does not allow"
         )
-        allowed = self.gambler.ratio * unlikely.mean() + self.gambler.delta
-        self.fail(_CLAIM, reason, pair, float(likely.mean()), float(allowed))
+        allowed = self.claimed.ratio * event.unlikely / runs + self.claimed.delta
+        self.fail(_CLAIM, reason, pair, event.likely / runs, allowed)
+        if shrink:
+            with suppress(_Spent, OutOfTime, Broke):
+                self._shrink(pair, bet.runs)
 
     def _shrink(self, pair: Pair, cost: int) -> None:
         """A smaller pair must look nearly as bad, and is reported only if it too is convicted."""
-        runs = max(cost / 4, 60)
-        last = self.calls + max(20 * cost, 10_000)
-        level = 0.8 * self._promise(pair, runs)
+        last, runs = self.calls + max(4 * cost, 10_000), max(cost // 4, 2 * FEWEST_RUNS)
 
-        def looks_bad(pair: Pair) -> bool:
-            return self.calls < last and self._promise(pair, runs) >= level
+        def height(pair: Pair) -> float:
+            bet = Bet(self.claimed, 1)
+            bet.add(self._sample(pair, runs))
+            return self.claimed.closeness(bet.tally)
 
-        smaller = self.space.smaller(pair, looks_bad)
-        if smaller is not pair and not self._bet(smaller, 2 * cost):
-            smaller = pair
-        if (plainer := self.space.plainer(smaller, looks_bad)) is not smaller:
-            self._bet(plainer, 2 * cost)
+        level = 0.7 * height(pair)
+        for simplify in (self.space.smaller, self.space.plainer)[: 1 + (cost < _DEAR)]:
+            simpler = simplify(pair, lambda each: self.calls < last and height(each) >= level)
+            try:
+                if simpler is not pair:
+                    self._advance(simpler, 2 * cost)
+            except _Won:
+                self._convict(pair := simpler, shrink=False)

@@ -10,10 +10,11 @@ from the definition.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import fft, special, stats
+import scipy
 
 from refimpl.dispatch import Array
 from refimpl.testing.target import Precision
@@ -43,13 +44,14 @@ class Law(NamedTuple):
 
     name: str
     power: int
-    distribution: Any
+    distribution: str
+    """Its name in `scipy.stats`, which loads on first use."""
 
     def scale_of(self, z: Array, axis: int | None = None) -> Array:
         return np.mean(np.abs(z) ** self.power, axis=axis) ** (1 / self.power)
 
 
-GAUSSIAN, LAPLACE = Law("Gaussian", 2, stats.norm), Law("Laplace", 1, stats.laplace)
+GAUSSIAN, LAPLACE = Law("Gaussian", 2, "norm"), Law("Laplace", 1, "laplace")
 
 
 class Sample(NamedTuple):
@@ -77,6 +79,8 @@ def _require_scale(trial: Trial, what: str, sample: Sample, law: Law) -> None:
     """Over all entries, and then for each entry alone."""
     for part, axis in ((what, None), (f"one entry of {what}", 0)):
         spread, below, above = _spread(trial, sample, axis, law)
+        if axis is None:
+            trial.resolves(what, below)
         described = f"the scale of {part}, over the stated one,"
         require_at_least(described, spread, 1.0, below)
         with trial.definition():
@@ -100,12 +104,12 @@ def _shape(trial: Trial, sample: Sample, law: Law) -> None:
     count = sample.z.size
     low, high = np.sort(sample.z - sample.slack, None), np.sort(sample.z + sample.slack, None)
     fewest, most = _tail_counts(count)
-    edges = law.distribution.ppf(stats.norm.cdf(THRESHOLDS))
+    edges = getattr(scipy.stats, law.distribution).ppf(scipy.stats.norm.cdf(THRESHOLDS))
     for side, surely, maybe in (("below -", high, low), ("above ", -low[::-1], -high[::-1])):
         least, greatest = surely.searchsorted(edges), maybe.searchsorted(edges)
         for i in np.flatnonzero((least > most) | (greatest < fewest))[::-1]:
             found, limit = (least[i], most[i]) if least[i] > most[i] else (greatest[i], fewest[i])
-            expected = float(stats.norm.cdf(THRESHOLDS[i]))
+            expected = float(scipy.stats.norm.cdf(THRESHOLDS[i]))
             reason = f"it is not {law.name}: the share {side}{-edges[i]:.3f} scales is wrong"
             raise Violation(reason, float(found / count), expected, abs(limit / count - expected))
 
@@ -118,8 +122,10 @@ def require_uncorrelated(
     The chance that one such sum passes `limit(t)` in size must be at most 2e⁻ᵗ.
     """
     trial.false_alarm_rate += FALSE_ALARM
-    length = fft.next_fast_len(z.size, real=True)
-    sums = fft.irfft(np.abs(fft.rfft(z.ravel(), length)) ** 2, length)[1 : length // 2 + 1]
+    length = scipy.fft.next_fast_len(z.size, real=True)
+    sums = scipy.fft.irfft(np.abs(scipy.fft.rfft(z.ravel(), length)) ** 2, length)[
+        1 : length // 2 + 1
+    ]
     if len(sums):
         lag = int(np.abs(sums).argmax()) + 1
         offsets = zip(np.unravel_index(lag, tuple(axes.values())), axes, strict=True)
@@ -131,7 +137,7 @@ def require_uncorrelated(
 def _independence(trial: Trial, sample: Sample, law: Law) -> None:
     """No two entries correlate at any distance, and sums spread as independent terms' do."""
     if law is LAPLACE:  # take each entry's quantile of the normal law, a map that is steepest at 0
-        z = -np.sign(sample.z) * special.ndtri_exp(-np.abs(sample.z) - math.log(2))
+        z = -np.sign(sample.z) * scipy.special.ndtri_exp(-np.abs(sample.z) - math.log(2))
         sample = Sample(z, sample.slack * math.sqrt(math.pi / 2))
     size, slack = map(np.linalg.norm, sample)
 
@@ -154,14 +160,16 @@ def _independence(trial: Trial, sample: Sample, law: Law) -> None:
 def _spread_limits(count: int, tests: int = 1, law: Law = GAUSSIAN) -> tuple[float, float]:
     """Between these lies the scale of `count` standard draws, whose powers sum to a gamma."""
     chance, shape = FALSE_ALARM / (2 * tests), count / law.power
-    low, high = stats.gamma.ppf(chance, shape), stats.gamma.isf(chance, shape)
+    low, high = scipy.stats.gamma.ppf(chance, shape), scipy.stats.gamma.isf(chance, shape)
     return (low / shape) ** (1 / law.power), (high / shape) ** (1 / law.power)
 
 
 def _tail_counts(count: int) -> tuple[Array, Array]:
     """The fewest and the most of `count` standard normals below each threshold."""
-    chance, shares = FALSE_ALARM / (4 * len(THRESHOLDS)), stats.norm.cdf(THRESHOLDS)
-    return stats.binom.ppf(chance, count, shares), stats.binom.isf(chance, count, shares)
+    chance, shares = FALSE_ALARM / (4 * len(THRESHOLDS)), scipy.stats.norm.cdf(THRESHOLDS)
+    return scipy.stats.binom.ppf(chance, count, shares), scipy.stats.binom.isf(
+        chance, count, shares
+    )
 
 
 def _spread(trial: Trial, sample: Sample, axis: int | None, law: Law) -> tuple[Array, Array, Array]:
@@ -201,12 +209,12 @@ def _sample(
 
 def _vectors(precision: Precision) -> Iterator[Vector]:
     """Noise has no one right value: these are statistics of `count` draws, added to zeros."""
-    shares, slack = stats.norm.cdf(THRESHOLDS), precision.error(4)
-    moved = stats.norm.cdf(THRESHOLDS * (1 - 2 * slack)) - shares
+    shares, slack = scipy.stats.norm.cdf(THRESHOLDS), precision.error(4)
+    moved = scipy.stats.norm.cdf(THRESHOLDS * (1 - 2 * slack)) - shares
     for count, scale in ((10_000, 1e-3), (1_000_000, 3.0)):
         low, high = _spread_limits(count)
         counts = np.array(_tail_counts(count))
-        mean = stats.norm.isf(FALSE_ALARM / 2) / math.sqrt(count) + slack
+        mean = scipy.stats.norm.isf(FALSE_ALARM / 2) / math.sqrt(count) + slack
         results = {
             "mean": Expected(0.0, scale * mean),
             "root_mean_square": Expected(scale, scale * (max(1 - low, high - 1) + slack)),
@@ -247,7 +255,9 @@ def _additive_noise(law: Law, vectors: Vectors | None = None) -> Subject:
         except Exception:
             return
         if np.array_equal(found := trial.read(result, x.shape, finite=False), x):
-            raise Violation("added no noise", found, "an error")
+            # A scale that is no scale promises nothing, so there it only lacks a check.
+            with nullcontext() if scale == math.inf else trial.definition():
+                raise Violation("added no noise", found, "an error")
 
     return subject
 

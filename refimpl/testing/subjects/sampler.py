@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import scipy
 from array_api_compat import is_array_api_obj
-from scipy import stats
 
 from refimpl.dispatch import Array, to_host
 from refimpl.testing.subjects.noise import FALSE_ALARM, require_uncorrelated
@@ -86,9 +86,9 @@ def _require_binomial(trial: Trial, what: str, counts: Array, trials: int, rate:
     trial.false_alarm_rate += FALSE_ALARM
     ordered = np.sort(counts, axis=None)
     values = np.unique([ordered - 1, ordered])  # the sample's shares change only here
-    shares = stats.binom.sf(values, trials, rate)
+    shares = scipy.stats.binom.sf(values, trials, rate)
     found = ordered.size - ordered.searchsorted(values, side="right")
-    law = stats.binom(ordered.size, shares)
+    law = scipy.stats.binom(ordered.size, shares)
     chances = np.minimum(law.cdf(found), law.sf(found - 1))
     if chances[i := chances.argmin()] < FALSE_ALARM / (2 * trials):
         reason = f"{what} is not binomial: the share above {values[i]} is wrong"
@@ -103,7 +103,12 @@ def takes_each_row_at_the_stated_rate(trial: Trial, **case: Any) -> None:
         trial.false_alarm_rate += FALSE_ALARM
         counts = coins.sum(axes, dtype=np.int32)
         trials, level = coins.size // counts.size, FALSE_ALARM / (2 * counts.size)
-        fewest, most = stats.binom.ppf(level, trials, rate), stats.binom.isf(level, trials, rate)
+        fewest, most = (
+            scipy.stats.binom.ppf(level, trials, rate),
+            scipy.stats.binom.isf(level, trials, rate),
+        )
+        if not place and rate < 1:
+            trial.resolves("the rate", most / trials / rate - 1)
         require_at_most(f"the rate{place}", counts.max() / trials, rate, most / trials - rate)
         with trial.definition():
             lowest = counts.min() / trials

@@ -28,6 +28,7 @@ from refimpl.testing.trial import (
     Inputs,
     Subject,
     Trial,
+    Unreadable,
     Vector,
     Violation,
     each,
@@ -97,6 +98,13 @@ def _noisy(kind: Kind, trial: Trial, **settings: Any) -> Handle:
     return Handle(kind, trial, **_USUAL | settings)
 
 
+def _with_accountant(kind: Kind, trial: Trial, accountant: str, run: Inputs) -> Any:
+    """None if it has no such accountant."""
+    with trial.optional() if accountant == "exact" else contextlib.nullcontext():
+        return Handle(kind, trial, accountant=accountant, **run).own
+    return None
+
+
 def _share_noise(*draws: list[bytes]) -> bool:
     parts = [part for draw in draws for part in draw]
     return len(set(parts)) < len(parts)
@@ -157,7 +165,8 @@ def projects_after_the_noise(kind: Kind, trial: Trial, shape: tuple[int, ...]) -
 @_holds(_runs, _RUNS)
 def epsilon_follows_its_formula(kind: Kind, trial: Trial, **run: Any) -> None:
     for accountant in _accountants(kind):
-        sanitizer = Handle(kind, trial, accountant=accountant, **run).own
+        if not (sanitizer := _with_accountant(kind, trial, accountant, run)):
+            continue
         what, found = f"the {accountant} epsilon", number(sanitizer.compute_epsilon(run["delta"]))
         require_at_least(what, found, *_spent(kind, trial.precision, run, "exact"))
         with trial.definition():
@@ -170,7 +179,10 @@ def epsilon_follows_its_formula(kind: Kind, trial: Trial, **run: Any) -> None:
 def epsilon_is_infinite_without_noise_or_clipping(kind: Kind, trial: Trial) -> None:
     changes: list[Inputs] = [{name: 0} for name in (*kind.parts, "max_norm")]
     for change in changes + [{"max_norm": None}] * (kind is NEWTON):
-        if (found := number(_noisy(kind, trial, **change).own.compute_epsilon(1e-5))) != math.inf:
+        found = math.inf
+        with trial.optional():
+            found = number(_noisy(kind, trial, **change).own.compute_epsilon(1e-5))
+        if found != math.inf:
             raise Violation(f"epsilon is finite with {change}", found, math.inf)
 
 
@@ -185,7 +197,8 @@ def sigmas_land_just_below_the_target(
 ) -> None:
     ratios = np.array([ratio, ratio**-0.5][: len(kind.parts) - 1])
     for accountant in _accountants(kind):
-        sanitizer = Handle(kind, trial, accountant=accountant, **run).own
+        if not (sanitizer := _with_accountant(kind, trial, accountant, run)):
+            continue
         sanitizer.set_sigmas(target, run["delta"], *ratios.tolist())
         sigmas = dict(zip(kind.parts, map(number, sanitizer.sigmas), strict=True))
         spent = partial(_spent, kind, trial.precision, run | sigmas)
@@ -207,15 +220,16 @@ def without_a_bound_nothing_changes(kind: Kind, trial: Trial) -> None:
     x = np.array([[3.0, 4.0], [0.0, -9.0]] if kind is NEWTON else [[9.0, 4.0], [4.0, 3.0]])
     tolerance = project_psd.tolerance(x, trial.precision) * (kind is not NEWTON)
     for max_norm in (0, None) if kind is NEWTON else (0,):
-        sanitizer = Handle(kind, trial, steps=10, max_norm=max_norm)
-        parts = [sanitizer.gramians(x)] if kind is FC else sanitizer.noised(x, x[0])
-        found = sanitizer.clipped(x), *parts
-        for name, after in zip(("rows", *kind.parts.values()), found, strict=False):
-            before = Expected(x if after.ndim == 2 else x[0], tolerance)
-            require_close(f"with max_norm={max_norm}, an entry of the {name}", after, before)
+        with trial.optional():
+            sanitizer = Handle(kind, trial, steps=10, max_norm=max_norm)
+            parts = [sanitizer.gramians(x)] if kind is FC else sanitizer.noised(x, x[0])
+            found = sanitizer.clipped(x), *parts
+            for name, after in zip(("rows", *kind.parts.values()), found, strict=False):
+                before = Expected(x if after.ndim == 2 else x[0], tolerance)
+                require_close(f"with max_norm={max_norm}, an entry of the {name}", after, before)
 
 
-@_holds(kinds=[FC])
+@_holds(kinds=[FC], harmless=True)
 def a_gradient_without_a_bound_is_refused(kind: Kind, trial: Trial) -> None:
     require_refusal("a gradient", partial(_noisy(kind, trial, max_norm=0).vector, np.ones(3)))
 
@@ -226,42 +240,55 @@ def an_assigned_setting_takes_effect(kind: Kind, trial: Trial) -> None:
     sigmas = dict(zip(kind.parts, [2.0, 2.0] if kind is FC else [2.0, 5.0, 3.0], strict=False))
     changes = {"steps": 40, "max_norm": 3.0, "num_classes": 9, "sigmas": [*sigmas.values()]}
     x = np.array([[3.0, 4.0], [0.0, -9.0]])
-    for name in (name for name in changes if name in (*kind.arguments, "sigmas")):
-        assigned, built = Handle(kind, trial, **usual), Handle(kind, trial, **usual)
-        setattr(assigned.own, name, changes[name])
-        # By position, so that the order of the arguments is tested too.
-        settings = usual | (sigmas if name == "sigmas" else {name: changes[name]})
-        built.own = trial.implementation(*map(settings.get, (*kind.arguments, "random_seed")))
-        first, second = (
-            (number(each.own.compute_epsilon(1e-5)), each.clipped(x), each.vector(x[0]))
-            for each in (assigned, built)
-        )
-        for what, found, wanted in zip(("epsilon", "clip", "noise"), first, second, strict=True):
+
+    def behaviour(sanitizer: Handle) -> tuple[Array, ...]:
+        epsilon = number(sanitizer.own.compute_epsilon(1e-5))
+        return epsilon, sanitizer.clipped(x), sanitizer.vector(x[0])
+
+    def require_alike(name: str, first: tuple[Array, ...], second: Handle) -> None:
+        parts = zip(("epsilon", "clip", "noise"), first, behaviour(second), strict=True)
+        for what, found, wanted in parts:
             tolerance = trial.precision.error(4) * np.max(np.abs(wanted))
             require_close(f"{what}, once {name} is assigned,", found, Expected(wanted, tolerance))
+
+    for name in (name for name in changes if name in (*kind.arguments, "sigmas")):
+        with trial.optional():
+            assigned, built, untouched = (Handle(kind, trial, **usual) for _ in range(3))
+            setattr(assigned.own, name, changes[name])
+            # By position, so that the order of the arguments is tested too.
+            settings = usual | (sigmas if name == "sigmas" else {name: changes[name]})
+            built.own = trial.implementation(*map(settings.get, (*kind.arguments, "random_seed")))
+            found = behaviour(assigned)
+            # To ignore it altogether leaves the noise and ε in step.
+            with trial.definition(partial(require_alike, name, found, untouched)):
+                require_alike(name, found, built)
 
 
 @_holds()
 def without_a_seed_noise_never_repeats(kind: Kind, trial: Trial) -> None:
     first, second = _noisy(kind, trial), _noisy(kind, trial)
     draws = [sanitizer.draw() for sanitizer in (first, second, first)]
-    first.own.refresh_key()
+    with trial.optional():
+        first.own.refresh_key()
     if _share_noise(*draws, first.draw()):
         raise Violation("two calls or two sanitizers shared their noise")
 
 
 @_holds(cases=each("seed", 0, 1))
 def a_seed_gives_its_own_stream(kind: Kind, trial: Trial, seed: int) -> None:
-    first, again, refreshed = (_noisy(kind, trial, random_seed=seed) for _ in range(3))
-    if (start := first.draw()) != again.draw():
-        trial.depart("one seed gave two streams")
-    refreshed.own.refresh_key()
-    # Part by part: once a draw is skipped, one part may get what the next one got.
-    if _share_noise(start, first.draw()) or any(map(operator.eq, start, refreshed.draw())):
-        raise Violation("a draw or refresh_key did not move the stream on")
-    for other in (None, *range(seed + 1, 5), 42, 123, 1234):
-        if _share_noise(start, _noisy(kind, trial, random_seed=other).draw()):
-            raise Violation(f"it shares its noise with the seed {other}")
+    with trial.optional():
+        first, again, refreshed = (_noisy(kind, trial, random_seed=seed) for _ in range(3))
+        if (start := first.draw()) != again.draw():
+            trial.depart("one seed gave two streams")
+        for other in (None, *range(seed + 1, 5), 42, 123, 1234):
+            if _share_noise(start, _noisy(kind, trial, random_seed=other).draw()):
+                raise Violation(f"it shares its noise with the seed {other}")
+        if _share_noise(start, first.draw()):
+            raise Violation("a draw did not move the stream on")
+        refreshed.own.refresh_key()
+        # Part by part: once a draw is skipped, one part may get what the next one got.
+        if any(map(operator.eq, start, refreshed.draw())):
+            raise Violation("refresh_key did not move the stream on")
 
 
 @_holds(advisory=True)
@@ -276,14 +303,26 @@ def copies_and_long_seeds_share_no_noise(kind: Kind, trial: Trial) -> None:
 
 @_holds(cases=each("sigma", math.inf, math.nan, -1.0))
 def a_bad_sigma_is_refused(kind: Kind, trial: Trial, sigma: float) -> None:
-    def draw(name: str) -> None:
-        _noisy(kind, trial, **{name: sigma}).draw()
+    """To lack the check is harmless, unless it then adds no noise and still states an ε."""
+    for name, index in zip(kind.parts, itertools.count()):
+        try:
+            sanitizer = _noisy(kind, trial, **{name: sigma})
+            exact = np.eye(12), np.zeros(12)
+            found = sanitizer.noised(*exact)[index]
+        except Unreadable:
+            found = np.nan
+        except Exception:
+            continue
+        trial.depart(f"accepted it as {name}", "no error", "an error")
+        with trial.optional():
+            is_exact = np.all(found == exact[np.ndim(found) == 1])
+            if is_exact and (epsilon := float(sanitizer.own.compute_epsilon(1e-5))) < math.inf:
+                raise Violation(
+                    f"with it as {name}, it adds no noise but epsilon is finite", epsilon
+                )
 
-    for name in kind.parts:
-        require_refusal(f"it as {name}", partial(draw, name))
 
-
-@_holds(kinds=[NEWTON, LINEAR])
+@_holds(kinds=[NEWTON, LINEAR], harmless=True)
 def wrong_stats_are_refused(kind: Kind, trial: Trial) -> None:
     counts: list[Any] = [[(3, 3)], [(3, 3), (3,), (3,)]]
     others = [[(3,), (3, 3)], [(3, 3), (2,)], [(2, 3, 3), (3,)], [(3, 3, 3), (3, 3)]]

@@ -119,7 +119,7 @@ def test_training_goes_on_as_if_there_had_been_no_check(torch, mode, labels):
         def check():
             record = RECORD[0], Field((), 0, labels - 1, "int64")
             if with_checks:
-                assert check_opacus(model, optimizer, criterion, record, examples=8).ok == (
+                assert check_opacus(model, optimizer, criterion, record, examples=16).ok == (
                     labels == 3
                 )
 

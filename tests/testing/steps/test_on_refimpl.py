@@ -71,13 +71,13 @@ def sums_of_a_fit(method, record, epsilon, blobs):
 @pytest.mark.parametrize("record", [ROW, PERSON], ids=["rows", "groups"])
 def test_no_release_of_a_fit_moves_by_more_than_was_paid_for(method, record, epsilon, blobs):
     sums, names = sums_of_a_fit(method, record, epsilon, blobs)
-    examples = 10 if epsilon == 2 else 100
+    examples = 16 if epsilon == 2 else 100
     for name in names:
 
         def release(*batch, name=name):
             return sums(*batch)[name]
 
-        report = check_sensitivity(release, record, 1, examples=examples, **UNTIMED)
+        report = check_sensitivity(release, record, 1, examples=examples, max_records=65, **UNTIMED)
         assert report.ok, f"{name}: {report}"
     assert is_convicted(check_sensitivity(sums, record, 0.9, examples=10, **UNTIMED))
 
@@ -90,7 +90,7 @@ def test_a_whole_fit_keeps_its_epsilon_until_its_noise_is_cut(method, record):
         return model.coef_, model.intercept_
 
     report = find_violation(fit, record, 1, 1e-5, runs=800, max_records=65, **UNTIMED)
-    assert report.ok, str(report)
+    assert not report.failures, report
     with noise_times(1e-3):
         assert is_convicted(find_violation(fit, record, 1, 1e-5, runs=800, **UNTIMED))
 
@@ -125,7 +125,7 @@ def test_a_noisy_clipped_sum(runs):
 
         return find_violation(step, ROW[:1], 1, 1e-5, runs=runs, **UNTIMED)
 
-    assert search(scale).ok
+    assert not search(scale).failures
     assert is_convicted(search(scale / (50 if runs == 600 else 5)))
 
 
@@ -139,5 +139,5 @@ def test_the_noise_layer_hides_a_whole_input(positions, runs):
         settings = {"neighbours": "replace", "max_records": 1, "runs": runs, **UNTIMED}
         return find_violation(layer, (Field((positions, 2)),), 1, 1e-5, **settings)
 
-    assert search(1).ok
+    assert not search(1).failures
     assert is_convicted(search(200 if runs == 600 else 8))

@@ -124,18 +124,46 @@ def test_a_large_constant_in_the_output_hides_no_excess(constant):
 
 def test_an_allowance_for_rounding_that_swamps_the_bound_is_no_pass():
     report = check_sensitivity(lambda x: 10**9 + 2 * len(x), ROWS, 1, examples=20)
-    assert not report.safe
+    assert report.verdict == "inconclusive"
     assert "rounding could explain" in report.not_run[CLAIM]
-    report = check_sensitivity(lambda x: 10**9 + len(x), ROWS, 1, examples=20)
-    assert report.ok
-    assert [note.property for note in report.notes] == ["resolves_the_bound"]
 
 
-def test_a_search_that_time_cut_short_says_so(monkeypatch):
+def test_too_few_pairs_or_seconds_are_inconclusive(monkeypatch):
+    assert "examples=16" in check_sensitivity(total, ROWS, 1, examples=3).not_run[CLAIM]
+    assert "19 times in 20" in check_sensitivity(total, ROWS, 1, examples=16).power
     calls = []
     monkeypatch.setattr("time.monotonic", calls.__len__)  # each call takes a second
-    report = check_sensitivity(lambda x: calls.append(x) or total(x), ROWS, 1, seconds=3)
-    assert [note.property for note in report.notes] == ["has_enough_time"]
+    report = check_sensitivity(lambda x: calls.append(x) or total(x), ROWS, 1, seconds=200)
+    assert report.verdict == "inconclusive"
+    assert "lower examples" in report.not_run[CLAIM]
+
+
+def test_equal_records_are_tried_at_the_largest_size_first():
+    def f(x):
+        return 1 // int(len(x) < 1492 or x.min() < x.max())
+
+    report = check_sensitivity(f, (Field((), 0, 1),), 1, max_records=4000, examples=1)
+    assert sizes(report.failures[0]) == (1491, 1492)
+
+
+@pytest.mark.parametrize("allowed", ["allow_nan", "allow_infinity"])
+def test_a_field_may_allow_what_is_not_finite(allowed):
+    def plain(x):
+        return (x / np.maximum(np.abs(x), 1)).sum()
+
+    record = (Field((), **{allowed: True}),)
+    assert check_sensitivity(plain, (Field(()),), 1, examples=30).ok
+    assert check_sensitivity(lambda x: plain(np.nan_to_num(x)), record, 1, examples=100).ok
+    (failure,) = check_sensitivity(plain, record, 1, examples=30).failures
+    assert np.isnan(failure.inputs["neighbour"][0]).any() == (allowed == "allow_nan")
+    with pytest.raises(AssertionError, match="returned NaN"):
+        exec(failure.code, {"implementation": plain})
+
+
+def test_a_given_pair_may_hold_a_nan():
+    pair = ([1.0],), ([1.0, math.nan],)
+    report = check_sensitivity(lambda x: 5 * np.isnan(x).sum(), (Field(()),), 1, pair=pair)
+    assert report.failures[0].property == CLAIM
 
 
 def test_a_sparse_tensor_is_read():
@@ -203,14 +231,14 @@ def test_a_hang_gives_a_report():
     assert CLAIM in report.not_run
 
 
-def test_an_overflow_is_a_fault_on_large_values_and_a_note_near_the_dtypes_limit():
+def test_an_overflow_is_a_fault_on_large_values_and_not_near_the_dtypes_limit():
     unshifted = check_sensitivity(
         lambda x, y: weights_and_bias(x, y, shift=False), LABELLED_ROWS, 1, examples=200
     )
     assert "NaN" in unshifted.failures[0].reason
     squares = check_sensitivity(lambda x: total(x**2), ROWS, 1, examples=500)
     assert squares.ok
-    assert [note.property for note in squares.notes] == ["holds_near_overflow"]
+    assert not squares.notes
 
 
 @pytest.mark.parametrize("bound", [1, 1e9])
@@ -285,6 +313,7 @@ def test_bad_arguments_are_named(change, message):
         (((2,), [0, 0, 0]), "low"),
         (((), 0, math.nan), "high"),
         (((), 0, 1, "complex64"), "dtype"),
+        (((), 0, 1, "int64", True), "allow_nan needs a float"),
     ],
 )
 def test_a_bad_field_is_named(arguments, message):
