@@ -15,7 +15,7 @@ from refimpl.testing.steps.outputs import Runs, fingerprints, padded
 Scorer: TypeAlias = Callable[[Runs], Array]
 """From a sample to its scores, with the axes (batch, run, score)."""
 
-_NARROW, _WIDEST_COVARIANCE = 32, 1000
+_NARROW, _WIDEST_COVARIANCE, _SUMMARIES = 32, 1000, 8
 _TREE_DEPTH, _TREE_RUNS, _LEAST_GAIN = 6, 200, 10.0
 _TREE_CUTS = np.r_[
     2.0 ** np.arange(-9, -3), np.arange(1, 12) / 12, 1 - 2.0 ** np.arange(-4, -10, -1)
@@ -107,12 +107,18 @@ def learn_scorer(sample: Runs, shifts: Sequence[Array] = ()) -> Scorer:
 
     tables = [(keys, _log_ratios(keys(sample))) for keys in _categories(numbers, moved)]
     is_joint = sample.count >= _TREE_RUNS and (width > 1 or is_mixed or words)
-    tree = _tree(np.concatenate(measures(sample), axis=-1)) if is_joint else None
+    if is_joint:
+        scores, most_moved = measures(sample)
+        plain = slice(-_SUMMARIES, None) if is_mixed else slice(3)
+        additive = _additive(scores[..., plain])
+        tree = _tree(np.concatenate([scores, most_moved, additive(scores[..., plain])], axis=-1))
 
     def scorer(sample: Runs) -> Array:
         scores, most_moved = measures(sample)
         learnt = [table(keys(sample)) for keys, table in tables]
-        learnt += [tree(np.concatenate([scores, most_moved], axis=-1))] if tree else []
+        if is_joint:
+            summed = additive(scores[..., plain])
+            learnt += [summed[..., 0], tree(np.concatenate([scores, most_moved, summed], axis=-1))]
         return np.nan_to_num(np.concatenate([scores, np.stack(learnt, axis=-1)], axis=-1))
 
     return scorer
@@ -134,7 +140,7 @@ def _summaries(sample: Runs) -> list[Array]:
     held, real = np.arange(values.shape[-1]) < lengths[..., None], values != np.rint(values)
     last = np.take_along_axis(values, np.maximum(lengths - 1, 0)[..., None], axis=-1)[..., 0]
     first = np.where(values.any(axis=-1), (values != 0).argmax(axis=-1), lengths)
-    least, most = (np.where(real, sign * values, -np.inf).max(axis=-1) for sign in (-1, 1))
+    least, most = (np.where(real, sign * values, -1e100).max(axis=-1) for sign in (-1, 1))
     zeros = (held & (values == 0)).sum(axis=-1)
     return [lengths, first, zeros, real.sum(axis=-1), last, values.sum(axis=-1), least, most]
 
@@ -172,6 +178,22 @@ def _quadratic(z: Array) -> Callable[[Array], Array]:
         return np.vecdot(first, first) - np.vecdot(second, second)
 
     return ratio
+
+
+def _additive(x: Array) -> Callable[[Array], Array]:
+    """A sum of ramps in each column, by least squares. It needs fewer runs than a tree does."""
+    knots = _quantiles(x.reshape(-1, x.shape[-1]), np.array([0.01, 0.1, 0.35, 0.65, 0.9, 0.99]))
+    knot, column = np.nonzero(np.diff(knots, axis=0))
+    low, high = knots[knot, column], knots[knot + 1, column]
+
+    def ramps(x: Array) -> Array:
+        return (np.clip(x[..., column], low, high) - low) / (high - low)
+
+    basis = ramps(x)
+    basis -= basis.mean(axis=(0, 1))
+    gram = np.tensordot(basis, basis, ((0, 1), (0, 1))) + 30 * np.eye(len(low))
+    weights = np.linalg.solve(gram, np.diff(basis.sum(axis=1), axis=0).T)
+    return lambda x: (ramps(x) @ weights).round(9)
 
 
 def _tree(x: Array) -> Callable[[Array], Array]:

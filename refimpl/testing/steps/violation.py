@@ -45,7 +45,7 @@ _CLAIM = "keeps_epsilon_and_delta"
 _FIRST_ROUND = 1500
 _LEAST_SEARCH = 10_000
 """Fewer runs screen too few pairs to call anything safe."""
-_USUAL_SEARCH, _USUAL_TEST, _MOST_RUNS = 300_000, 60_000, 20_000_000
+_USUAL_SEARCH, _USUAL_TEST, _MOST_RUNS = 300_000, 100_000, 20_000_000
 """Where the caller names no runs: the least for a search and for a given pair, and the most."""
 _GLARING, _QUICK_BET = 4, 64
 """A pair whose squared separation is above the first gets a bet of that many runs at once."""
@@ -92,7 +92,7 @@ def find_violation(
         The claim. The runs that a verdict takes grow as e^ε, so test at an ε of about 1.
     runs
         How many to make, unless a violation is found first. By default there are 300,000, or
-        60,000 on a given pair, and more while `safe` needs them or a pair looks suspect.
+        100,000 on a given pair, and more while `safe` needs them or a pair looks suspect.
     seconds
         If they pass first, the report is inconclusive.
     draws
