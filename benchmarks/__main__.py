@@ -54,6 +54,9 @@ SECTIONS = {
     "codebook-time": "codebook.speed",
     "oracle": "oracle.verdicts",
     "oracle-time": "oracle.check_time",
+    "oracle-literature": "searches.literature",
+    "oracle-optax": "searches.optax_step",
+    "oracle-rates": "searches.error_rates",
     "published": "published.table.known",
     "published-sound": "published.table.sound",
     "audit-gaussian": "oracle.audit_gaussian",
@@ -71,7 +74,12 @@ parser.add_argument("--device", default="cpu", help="for the section `device`, s
 args = parser.parse_args()
 
 data = []
-if set(args.only) - {"device", "published", "published-sound"}:
+if set(args.only) - {
+    "device",
+    "published",
+    "published-sound",
+    *(s for s in SECTIONS if "oracle" in s),
+}:
     if not args.banking77.is_dir():
         parser.error(f"no folder {args.banking77}; docs/benchmarks.md says what it must hold")
     data.append(datasets.embeddings("banking77", args.banking77))

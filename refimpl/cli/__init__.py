@@ -69,7 +69,7 @@ _REFUSALS = (OSError, ValueError, TypeError, OverflowError, ImportError, MemoryE
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0 on success, 1 on bad input or a failed check, 2 on bad usage."""
+    """Exit status: 1 on bad input or a failed check, 2 on bad usage, 3 on an inconclusive check."""
     # Python makes a closed stream None, and would then print errors among the results.
     with redirect_stdout(sys.stdout or _Closed()), redirect_stderr(sys.stderr or io.StringIO()):
         try:
