@@ -42,14 +42,18 @@ def embeddings(name: str, folder: Path) -> Dataset:
 
 
 def fashion_mnist(folder: Path) -> Dataset:
+    (x, y), (x_test, y_test) = (fashion_images(folder, split) for split in ("train", "t10k"))
+    return Dataset(
+        "Fashion-MNIST", 10, _unit(x.reshape(-1, 784)), y, _unit(x_test.reshape(-1, 784)), y_test
+    )
+
+
+def fashion_images(folder: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
     def read(name: str, header: int) -> np.ndarray:
         return np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header)
 
-    parts = []
-    for split in ("train", "t10k"):
-        parts.append(_unit(read(f"{split}-images-idx3-ubyte.gz", 16).reshape(-1, 784)))
-        parts.append(read(f"{split}-labels-idx1-ubyte.gz", 8).astype(np.int64))
-    return Dataset("Fashion-MNIST", 10, *parts)
+    pixels = read(f"{split}-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28)
+    return pixels, read(f"{split}-labels-idx1-ubyte.gz", 8).astype(np.int64)
 
 
 def synthetic(rows: int, width: int, classes: int, seed: int) -> tuple[np.ndarray, np.ndarray]:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from benchmarks.datasets import Setup, synthetic
+from benchmarks.datasets import Setup, fashion_images, synthetic
 from benchmarks.measure import heading, milliseconds, race, ratio, row, seconds
 from refimpl.cli import main
 
@@ -170,6 +170,8 @@ def run(setup: Setup | None = None, names: Sequence[str] = ("",)) -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         if "start".startswith(tuple(names)):
             _start_up()
+        if not chosen:
+            return
         ways = [f"{way}, {state}" for state in ("warm", "cold") for way in ("Python", "command")]
         heading("Milliseconds, and how many times faster than the peer", ["", "input", *ways])
         for size in SIZES:
@@ -291,20 +293,18 @@ def images(setup: Setup, count: int = 6000) -> None:
     """Fashion-MNIST as PNG files, through the commands, each in a new process."""
     from PIL import Image
 
-    data = next(data for data in setup.datasets if data.name == "Fashion-MNIST")
-    splits = {"train": (data.x, data.y, count), "test": (data.x_test, data.y_test, count // 3)}
+    (x, y), (x_test, y_test) = (fashion_images(setup.images, split) for split in ("train", "t10k"))
+    splits = {"train": (x[:count], y), "test": (x_test[: count // 3], y_test)}
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        for split, (x, y, size) in splits.items():
-            for i in range(size):
-                Path(split, str(y[i])).mkdir(parents=True, exist_ok=True)
-                # The rows have unit norm, and nearly every image's brightest pixel was 255.
-                pixels = np.uint8(np.round(255 * x[i] / x[i].max())).reshape(28, 28)
-                Image.fromarray(pixels).save(f"{split}/{y[i]}/{i}.png")
+        for split, (pictures, labels) in splits.items():
+            for i, pixels in enumerate(pictures):
+                Path(split, str(labels[i])).mkdir(parents=True, exist_ok=True)
+                Image.fromarray(pixels).save(f"{split}/{labels[i]}/{i}.png")
         commands = {
             f"train train --images {_CLASSES} --epsilon 1 -o one": "one",
             f"train train --images {_CLASSES} --epsilon 8 -o eight": "eight",
             "train train --images --removable -o store": "store",
-            f"forget store {data.y[0]}/0.png": "store",
+            f"forget store {y[0]}/0.png": "store",
         }
         heading(f"{count:,} Fashion-MNIST images", ["refimpl", "seconds", "test accuracy, %"])
         for command, model in commands.items():
