@@ -64,7 +64,11 @@ def release_platt(
     leads = middle + 1.2 * unit * np.sinh(np.arange(1 - SPANS, SPANS) / 4)
     exact, share = sums.classes_by_lead(w, leads[1::2] * spread), accountant.remaining
     counts = accountant.release("classes by score", exact, 1.0, share).reshape(SPANS, 2)
-    slope, shift = fit_platt((leads[::2] + offset) / unit, counts, accountant.scale(1.0, share))
+    # A span's people crowd towards its fuller neighbour. Its middle would make the slope too low.
+    noise = accountant.scale(1.0, share)
+    crowding = np.gradient(np.log(np.maximum(counts.sum(axis=1), 3 * noise + 1)))
+    means = leads[::2] + np.gradient(leads[::2]) * np.tanh(crowding / 8) / 2
+    slope, shift = fit_platt((means + offset) / unit, counts, noise)
     return slope / unit, shift + slope / unit * offset
 
 
