@@ -78,6 +78,9 @@ EXPLAINED    = 0.5          # of the target's variance: the prior during the rou
 DAMPING      = 0.35         # of the Gram matrix's noise edge, which keeps the rounds stable
 MOMENTUM     = 0.85         # at most
 KNOTS        = 17           # at most, over three deviations of the score either way
+WIDER        = 1.5          # a link's clip over its histogram's, which misses a thin tail
+NOISY        = 1 / 3        # of the target's variance: with more left over, it is mostly noise
+NOISY_LINK   = 7, 0.25      # the link's knots then, and its part of a stage
 BETTER       = 0.9          # of the straight start's squared error, for the bent one to win
 LEAST_SLOPE  = 0.25         # of the link's mean slope, for what an error is divided by
 FAR          = 64           # gaps between knots: the link goes straight on so far, and is then flat
@@ -190,10 +193,9 @@ def stages(
     rounds = options.steps or int(min(3 + 6 * math.sqrt(hidden), most))
     knots = min(3 + 2 * int(max(math.sqrt(strength) / 10 - 1, 0)), KNOTS)
     for_link = float(np.clip(25 / strength, *LINK_SHARES))
-
     least_clip = LEAST_CLIP * max(count - 1, 1)
 
-    def stage(model: Model, share: float) -> Model:
+    def stage(model: Model, share: float, knots: int, for_link: float) -> Model:
         if count > 1:
             own = min(share_for(accountant, people / 300, 1), share / 15)
             model, share = release_sizes(sums, accountant, model, own), share - own
@@ -206,17 +208,18 @@ def stages(
         clip = max(own.sizes.passed_by(people / 200 + 3) for own in both)
         return both[both[1].sizes.mean_square(clip) < BETTER * both[0].sizes.mean_square(clip)]
 
-    # Stages bend the link slowly, as the weights make up for it. So a skewed target gets a second
-    # start from its quantiles, unless most of it is noise, whose shape those would show instead.
-    start, bent = (
-        model,
-        count > 1 and knots > 5 and quantile_link(target, units, knots, model.sizes),
-    )
+    start = model
     for left in options.track(range(count, 0, -1)):
-        share = accountant.remaining / (left + 2 if left > 1 else 1)
-        model = stage(model, share)
-        if left == count and bent and model.sizes.mean_square() < problem.variance / 3:
-            model = better(model, stage(start._replace(link=bent), share))
+        plan = accountant.remaining / (left + 2 if left > 1 else 1), knots, for_link
+        model = stage(model, *plan)
+        if left < count or count == 1:
+            continue
+        if model.sizes.mean_square() > NOISY * problem.variance:
+            # The link's clip stays wide, and its noise grows with the knots.
+            knots, for_link = min(knots, NOISY_LINK[0]), NOISY_LINK[1]
+        elif knots > 5 and (bent := quantile_link(target, units, knots, start.sizes)):
+            # Stages bend the link slowly, as the weights make up for it. So try a bent start.
+            model = better(model, stage(start._replace(link=bent), *plan))
     return model
 
 
@@ -391,6 +394,7 @@ def release_link(problem: Problem, model: Model, count: int, share: float, measu
     near = accountant.release("near knots", sums.near_knots(w, link), 1.0, share / 4)
     doubt, noise = accountant.scale(1.0, share / 4), accountant.scale(1.0, share * 3 / 4)
     clip = sizes.passed_by(min(noise * math.sqrt(count) + 5, CLIPPED[1] * people))
+    clip *= WIDER if measures else 1
     exact = sums.near_knots(w, link, clip)
     errors = accountant.release("errors near knots", exact, clip, share * 3 / 4)
 

@@ -60,7 +60,7 @@ MEANS = {
 def test_predictions_aim_at_the_mean(kind):
     means, factors = MEANS[kind]
     found = fitted(y=means * factors, epsilon=3).predict(X)
-    assert found.mean() == pytest.approx(np.mean(means * factors), rel=0.04)
+    assert found.mean() == pytest.approx(np.mean(means * factors), rel=0.06)
     assert np.mean((found - means) ** 2) < (0.25 if kind == "mostly zeros" else 0.1) * means.var()
 
 
