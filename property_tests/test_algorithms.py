@@ -12,6 +12,7 @@ from refimpl.accounting import calibrate_mu
 from refimpl.algorithms import METHODS, private_regression
 from refimpl.algorithms.private_descent import Options
 from refimpl.algorithms.rows import WholeRows
+from refimpl.algorithms.table_encoding import release_votes
 from refimpl.mechanisms.releases import Accountant, Draw, Noise
 
 pytestmark = [
@@ -28,6 +29,8 @@ def defined(x, y, groups, epsilon, method, class_weight=None, sparse=False):
     labels = strict.asarray(y.astype(np.int32 if y.ndim == 1 else np.int8))
     rows = WholeRows(strict.asarray(x), labels, CLASSES, groups)  # no backend tunes these arrays
     rows.sparse = sparse
+    if x.shape[1] < 128:
+        assert not release_votes(rows, accountant)[1]
     head = METHODS[method](rows, accountant, Options(STEPS, class_weight=class_weight))
     return np.column_stack([head.coef, head.intercept]), accountant.releases
 

@@ -43,13 +43,14 @@ from refimpl.mechanisms.releases import Accountant
 COUNT_SHARE  = 0.002
 VOTE_SHARE   = 0.03          # of a second vote, if the first was close
 ROUND_SHARE  = 10, 0.005     # of a histogram of every column: the first over s, plus the second
-MOST_SHARES  = 0.12, 0.42    # of one such round, and of them all
+MOST_SHARES  = 0.12, 0.42, 0.04  # of one such round; of them all; of relevance for its classes
 ALONE        = 0.2, 0.96     # the same, if no fit follows
 RAMPS        = 3.5, 16       # a column has √s over the first, and at most the second
 TAILS        = 0.005, 0.2    # the least and the most people beyond an end knot
 SHARED       = 8, 512        # features for a column's other categories, at least and at most
 WEIGHED      = 100           # the signal from which relevance pays for itself
 FLOOR        = 0.3           # of the mean relevance, for all: a column may matter beside others
+VECTOR       = 1.5           # its relevance. A column that gives the class away has 1
 PARTS        = 4, 64         # of a column, for its relevance: by number, and at most by category
 FEW          = 16            # columns, in which a row's length is much of what it says
 TINY         = 30            # times smaller than a row's largest entry
@@ -119,13 +120,15 @@ def release_encoding(
         return Encoding.weighted(ordered, even_shares(ordered))
 
     own = [columns[name] for name in plain]
-    relevance = release_relevance(rows, accountant, own, found.get(-1), people, noise)
+    # Many classes leave few people in each cell.
+    finer = max(share, min(share * math.sqrt(rows.classes / 2), MOST_SHARES[2]))
+    noise = accountant.scale(math.sqrt(len(plain)), finer)
+    relevance = release_relevance(rows, accountant, own, found.get(-1), people, noise, is_mixed)
     for column, value in zip(own, relevance, strict=True):
         if is_mixed and not value:  # its weight will be too small to learn rare categories
             columns[column.name] = replace(column, shared=min(column.shared, SHARED[0]))
-    # A vector counts as a column that gives the class away.
     relevance += FLOOR * relevance.mean() + 0.01 / len(plain)
-    shares = dict.fromkeys(schema.names, 1.0) | dict(zip(plain, relevance, strict=True))
+    shares = dict.fromkeys(schema.names, VECTOR) | dict(zip(plain, relevance, strict=True))
     return Encoding.weighted([columns[name] for name in shares], shares.values())
 
 
@@ -236,10 +239,12 @@ def release_relevance(
     target: Distribution | None,
     people: float,
     noise: float,
+    wary: bool,
 ) -> Array:
     """For each plain column, from 0 to 1: about the size of the weights that it will need.
 
     The noise in a logit is least if the columns divide a row's squared norm in this proportion.
+    Beside a vector it is `wary`: a column that stood out by chance would take much from the vector.
     """
     cuts = None if target is None else target.quantiles([1 / 3, 2 / 3])
     classes = 3 if target else min(rows.classes, 256)
@@ -271,7 +276,7 @@ def release_relevance(
         apart = table - np.outer(table.sum(axis=1), rates)
         apart -= np.outer(parts / max(parts.sum(), 1), apart.sum(axis=0))
         variance = noise**2 + people / table.size
-        chance = variance * (table.size + 2 * math.sqrt(2 * table.size))
+        chance = variance * (table.size + (SURE if wary else SURE - 1) * math.sqrt(2 * table.size))
         spread = parts.sum() ** 2 / max(np.sum(parts**2), 1)  # in effect, the number of parts
         return float(max(np.sum(apart**2) - chance, 0) / most * max(spread / PARTS[0], 1))
 

@@ -183,7 +183,8 @@ class Source:
                     data = replace(data, **{role: checked_ids(replace(data, groups=own))})
             yield data
         for name, parts in people.items():
-            if len(np.unique(np.concatenate(parts))) < done:
+            counts = np.unique(np.concatenate(parts), return_counts=True)[1]
+            if counts.max() > 2 or done - len(counts) > done // 1000:  # a few ids clash by chance
                 raise ValueError(
                     f"{self._paths[0]}: {name!r} is named like an id, and some rows share a value; "
                     f"pass {flag_with('--group', name)} if it says whose each row is, or else "

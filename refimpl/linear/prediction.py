@@ -34,7 +34,6 @@ from refimpl.embedding import Embedder, checked_record, name_of
 from refimpl.inputs import containers, raw
 from refimpl.inputs.batches import is_stream, raw_batches
 from refimpl.inputs.encoding import Encoding
-from refimpl.inputs.reading import NARROW, as_vectors
 from refimpl.linear.algebra import log_sigmoid, log_softmax, sigmoid, softmax
 from refimpl.linear.features import numeric_features
 from refimpl.mechanisms.arguments import require_finite
@@ -157,7 +156,7 @@ class Head:
             return self._encoded(X, self.encoding, quickly)
         x = X if is_plain(X) else containers.matrix(X, first_row)
         self.check_layout(X, x)
-        return as_vectors(x) if self._takes_gaps and not quickly else x
+        return x
 
     def predict(self, X: Any, first_row: int = 0) -> Array:
         """Each row's likeliest class, its labels as zeros and ones, or a regressor's value."""
@@ -224,12 +223,6 @@ class Head:
         assert self.link is not None
         knots, values = self.link
         return values[0], np.diff(values), knots[:-1] - knots[0], np.diff(knots)
-
-    @property
-    def _takes_gaps(self) -> bool:
-        """Whether the fit's vectors could have been a table, so that it read an empty cell as 0."""
-        may_be_table = self.width < NARROW or self.feature_names is not None
-        return may_be_table and self.kind != "RemovableClassifier"
 
     def _require_width(self, found: int, wanted: int) -> None:
         if found != wanted:
@@ -338,9 +331,7 @@ class Head:
                     scores *= (safely_below(1.0, block) / xp.sqrt(squares))[:, None]
             else:
                 if not (is_traced or xp.all(xp.isfinite(block))):
-                    if not self._takes_gaps:
-                        require_finite("X", x, first)
-                    block = as_vectors(block)
+                    require_finite("X", x, first)
                 scores = product(unit_rows(block) if self.unit_rows else block)
             scores += intercept
             return finish(scores)

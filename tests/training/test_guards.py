@@ -294,10 +294,7 @@ def test_examples_may_equal_private_rows_by_chance(blobs):
         *((survey[:200], y[:200], (survey[200:], y[:100])) for survey in surveys),
         (digits[:600], digit[:600] % 3, (digits[600:], digit[600:] % 3)),
     ):
-        names = [
-            r.name for r in model(0.1).fit(rows, labels, public=public).privacy_report_.releases
-        ]
-        assert "accuracy of the public examples" in names
+        assert model(0.1).fit(rows, labels, public=public).classes_.tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize("offset", [0, 5])

@@ -123,7 +123,9 @@ def test_one_odd_cell_leaves_vectors_as_they_are_but_many_make_a_table(blobs):
     x[0, 0] = np.nan
     fitted = model(classes=range(3)).fit(x, y)
     assert fitted.encoding_ is None
-    assert fitted.score(x, y) > 0.9
+    assert fitted.score(x[1:], y[1:]) > 0.9
+    with pytest.raises(ValueError, match="row 0 of X has a NaN"):
+        fitted.predict(x)
     x[::3, 0] = np.nan
     assert model(classes=range(3)).fit(x, y).encoding_.columns[0].empty
 
