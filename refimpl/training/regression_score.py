@@ -4,7 +4,7 @@ With e a row's error, and d its target less the model's prediction for an averag
 
 | release                       | a row adds                                    |
 |-------------------------------|-----------------------------------------------|
-| error sizes, target sizes     | 1 to the power of two of e, or of d           |
+| error sizes, target sizes     | 1 to the power of two of e², or of d²         |
 | absolute errors               | (t, 1 − t), for t = |e|/cap                   |
 | squared errors                | the same, for t = (e/cap)²                    |
 | targets                       | the same, for t = (1 + d/cap)/2               |
@@ -33,7 +33,7 @@ from refimpl_common import chunks
 
 _UNKNOWN_R2 = Estimate(math.nan, -math.inf, 1.0, -math.inf, 1.0)
 _OCTAVES = 512
-_MARGIN = 1.5
+_MARGIN = 1.3
 """Of a cap over the sizes that stand out, for the few past those that the noise hides."""
 
 
@@ -132,10 +132,11 @@ class ErrorScoring(Scoring):
 
     def _cap(self, name: str, values: Array, cost: float) -> float:
         half = _OCTAVES // 2
-        cells = np.frexp(np.clip(np.abs(values), 2.0**-half, 2.0 ** (half - 1)))[1] + half - 1
+        squares = np.clip(np.abs(values), 2.0 ** (-half / 2), 2.0 ** (half / 2 - 1)) ** 2
+        cells = np.frexp(squares)[1] + half - 1
         table = self._histogram(name, (cells,), (_OCTAVES,), cost)
         kept = np.flatnonzero(standing_out(table.cells, math.sqrt(table.variance)))
-        return _MARGIN * 2.0 ** (int(kept[-1]) + 1 - half) if len(kept) else math.inf
+        return _MARGIN * 2.0 ** ((int(kept[-1]) + 1 - half) / 2) if len(kept) else math.inf
 
     def _mean(self, name: str, t: Array, cost: float) -> tuple[Count, Count]:
         """For t from 0 to 1."""
