@@ -8,7 +8,7 @@ from refimpl.encoder import CodebookNoise, PrivacyEncoder
 from refimpl.explanation import local, private, removal
 from refimpl.explanation.wording import Explanation
 from refimpl.io import onnx
-from refimpl.io.saved import load
+from refimpl.io.saved import is_onnx, load
 from refimpl.linear.head import head_of
 from refimpl.removal import RemovableClassifier
 from refimpl.removal.certified_model import last_certificate
@@ -44,7 +44,7 @@ def explain(model: Any) -> str:
 def explanation_of(model: Any) -> Explanation:
     """The parts of `explain`'s text, and its figures."""
     if isinstance(model, str | os.PathLike):
-        model = onnx.read_metadata(Path(model)) if onnx.is_onnx(Path(model)) else load(model)
+        model = onnx.read_metadata(Path(model)) if is_onnx(Path(model)) else load(model)
     if isinstance(model, onnx.Metadata):
         if isinstance(model.report, PrivacyReport):
             return private.explain(model.report, {"embedder": model.embedder or ""})

@@ -11,7 +11,6 @@ from typing import Any
 
 from refimpl import container
 from refimpl.embedding import name_of
-from refimpl.io.saved import is_onnx as is_onnx
 from refimpl.linear.head import head_of
 from refimpl.linear.prediction import Head
 from refimpl.removal import RemovableClassifier

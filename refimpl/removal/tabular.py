@@ -97,7 +97,7 @@ def is_table(x: Table | Array, owners: list[Id], by_units: bool) -> bool:
     ):
         return True
     lead = 2 * np.sum(1 / people.sizes[unlike]) - people.total  # which one person moves by under 2
-    if by_units and 0 < lead <= 2 < people.total:
+    if by_units and 0 < lead <= 2:
         raise ValueError(
             "about half of the rows of X have columns of very different sizes, so it is unclear "
             f"whether they are vectors; scale them to unit norm, or {_AS_TABLE}"

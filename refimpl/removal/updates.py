@@ -4,7 +4,6 @@ Nothing here changes the removable model. Its next attributes are returned, to b
 """
 
 import hashlib
-import os
 import secrets
 from collections.abc import Callable
 from dataclasses import replace
@@ -150,7 +149,6 @@ def new_private_model(
     pending: PendingEntry, private: Any, model: Any, state: RemovalState, public: Any, start: Any
 ) -> dict[str, Any]:
     """Fit `private` with the people as its groups. Its budget also pays for any earlier model."""
-    start = private.load(start) if isinstance(start, str | os.PathLike) else start
     rows, by_row, built_on = state.rows.compact(), private.unit == "row", _number_of(start, state)
     if by_row and rows.groups:
         raise ValueError("this store has groups, which the unit 'row' would not protect")

@@ -198,6 +198,24 @@ def test_a_text_beside_columns_is_embedded_after_loading(bert):
     assert loaded.private_score(table, LABELS, epsilon=20, random_state=0).accuracy.value > 0.8
 
 
+def test_a_store_takes_a_text_beside_columns(bert, embedded):
+    table = pd.DataFrame({"n": np.arange(60.0), "body": TEXTS})
+    model = RemovableClassifier(
+        classes=sorted({*LABELS}), embedder=bert, text="body", random_state=0
+    )
+    with pytest.raises(ValueError, match="mismatched shapes"):
+        model.fit(table, LABELS, ids=range(59))
+    assert not embedded
+    model.fit(table[:50], LABELS[:50], ids=range(50)).save("store")
+    model = refimpl.load("store")
+    model.add(table[50:], LABELS[50:], ids=range(50, 60))
+    model.forget(3)
+    assert model.verify()
+    assert model.score(table, LABELS) > 0.9
+    private = model.train_private(PrivateClassifier(50, random_state=0))
+    assert private.score(table, LABELS) > 0.9
+
+
 def test_scikit_learn_may_number_the_labels(bert):
     found = cross_val_predict(private(bert), TEXTS, LABELS, cv=2, method="predict_proba")
     assert found.shape == (60, 2)

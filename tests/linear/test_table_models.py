@@ -66,7 +66,7 @@ def as_answers(found):
 KINDS = [PrivateClassifier, PrivateRegressor, RemovableClassifier]
 
 
-@pytest.fixture(scope="module", params=KINDS[:2])
+@pytest.fixture(scope="module", params=KINDS)
 def model(request):
     return fitted(request.param, *table(600, 0), columns=DECLARED)
 
