@@ -13,6 +13,7 @@ import unicodedata
 from collections.abc import Collection, Iterable, KeysView, Mapping, Set
 from contextlib import suppress
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
@@ -196,6 +197,7 @@ def is_index_name(column: str) -> bool:
     return is_key_name(column) or bool(_ROW_NUMBERS.fullmatch(_words(column)))
 
 
+@lru_cache(2**12)
 def _words(column: str) -> str:
     return re.sub(r"(?<=[a-z])(?=I[dD]\b)|[-_\s]+|\.(?=.)", " ", column).casefold().strip()
 

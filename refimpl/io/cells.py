@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,8 +23,8 @@ SEVERAL = "; for several labels a row, train with --multilabel"
 
 _ONE_NUMBER = "^" + printed.NUMBER.replace(r"\.", "[.,]") + "$"
 _NOT_IN_PLAIN_NUMBERS = b"[({ \t,;|/"
-_DECIMAL_COMMA = r"([-+]?\d*),(\d+(?:[eE][-+]?\d+)?)"
-_GROUPED = r"[-+]?[1-9]\d{0,2}(?:(?:,\d{3})+(?:\.\d+)?|(?:\.\d{3}){1,2}(?:,\d+)?)"
+_DECIMAL_COMMA = r"([-+−]?\d*),(\d+(?:[eE][-+]?\d+| ?[€%])?)"
+_GROUPED = r"[-+−]?[1-9]\d{0,2}(?:(?:,\d{3})+(?:\.\d+)?|(?:\.\d{3}){1,2}(?:,\d+)?)(?: ?[€%])?"
 _LOCAL_DATE = r"\d\d?/\d\d?/\d\d(?:\d\d)?(?: .*)?|\d\d?[-.]\d\d?[-.](?:19|20)\d\d(?: .*)?"
 _UNPAIRED = r"\[[^][()]*\)|\([^][()]*\]|\(\d+\)[- \d]+"
 _MAYBE_VECTOR = r".*[\[({][^a-zA-Z]*\d.*|[-+−0-9.eE,;|\s]{15,}"
@@ -50,6 +51,8 @@ class Cells:
     """There too, since a column for each of their names may be too many to build."""
     x: Array = None
     """The features as finite numbers, if the reader has parsed them already."""
+    separator: str = ""
+    """In CSV and TSV, whose numbers may be written as a country writes them."""
 
     def part(self, start: int) -> "Cells":
         """The batch that starts at this row."""
@@ -166,7 +169,9 @@ def scalars(cells: Cells, columns: list[int], parser: printed.NumberParser) -> A
     rows = len(cells.origin.numbers)
 
     def fault(at: int, what: str) -> ValueError:
-        advice = "; a store, or a model of vectors, takes only numbers. Correct it, or use --ignore"
+        advice = (
+            "; a model of vectors, or --public, takes only numbers. Correct it, or use --ignore"
+        )
         return _number_fault(cells, at % rows, columns[at // rows], what + advice)
 
     values = []
@@ -181,26 +186,44 @@ def scalars(cells: Cells, columns: list[int], parser: printed.NumberParser) -> A
     return np.ascontiguousarray(numbers.reshape(len(columns), rows).T)
 
 
-def raw_cells(cells: Cells, columns: list[int], parser: printed.NumberParser) -> list[pa.Array]:
+def all_numbers(cells: Cells, columns: list[int], parser: printed.NumberParser) -> Array | None:
+    """A table's columns at one go, or None unless each cell is a plain, finite number."""
+    values = [cells.stored(i) for i in columns]
+    if len({column.type for column in values}) > 1 or parser.mark == ",":
+        return None
+    if not (is_text(values[0]) or pa.types.is_floating(values[0].type)):
+        return None
+    if not all(printed.is_number(cells.first(i)) for i in columns):  # a cast fails slowly
+        return None
+    with suppress(pa.ArrowInvalid):
+        numbers = pa.concat_arrays(values).cast(pa.float64()).to_numpy(zero_copy_only=False)
+        if np.isfinite(numbers).all():
+            return numbers.reshape(len(columns), -1).T
+    return None
+
+
+def raw_cells(
+    cells: Cells, columns: list[int], parser: printed.NumberParser, decimal_comma: bool
+) -> list[pa.Array]:
     """For the model to read, with a point for each decimal comma.
 
-    A cell's value follows from that cell. The others only decide whether it is refused as a number
-    or a date that would be misread, or as a vector in a column that does not start with one.
+    A cell's value follows from that cell, the flags and the header: 1,234 is in the thousands where
+    commas part the cells, and else below 2. Other cells only decide whether it is refused.
     """
     raw = {i: plain(cells.stored(i)) for i in columns}
-    marks = _NOT_IN_PLAIN_NUMBERS + b"." * (parser.mark == ",")
-    if parser.mark is None and any(_holds(values, b",") for values in raw.values()):
-        commas = (_distinct(values, _DECIMAL_COMMA) for values in raw.values())
-        if cells.has_header and any(not re.fullmatch(_GROUPED, t) for ts in commas for t in ts):
-            parser.mark, marks = ",", marks + b"."
+    if cells.separator and parser.mark is None:
+        with_commas = (values for values in raw.values() if _holds(values, b","))
+        found = (text for values in with_commas for text in _distinct(values, _DECIMAL_COMMA))
+        parser.mark = None if all(re.fullmatch(_GROUPED, text) for text in found) else ","
+    has_commas, in_thousands = parser.mark == ",", cells.separator == "," and not decimal_comma
     for i, values in raw.items():
-        if not _holds(values, marks):
+        if not _holds(values, _NOT_IN_PLAIN_NUMBERS + b"." * has_commas):
             continue
         for text in _distinct(values, _DOUBTFUL):
-            if what := _doubt(text, parser.mark, cells.has_header):
+            if what := _doubt(text, has_commas, in_thousands or not cells.separator):
                 row = first_true(pc.equal(pc.utf8_trim_whitespace(values), text))
                 raise cells.fault(row, i, f"holds {text[:40]!r}, {what}")
-        if cells.has_header and parser.mark == ",":
+        if cells.separator and has_commas:
             raw[i] = pc.replace_substring_regex(values, rf"^\s*{_DECIMAL_COMMA}\s*$", r"\1.\2")
     return list(raw.values())
 
@@ -212,21 +235,26 @@ def _holds(values: pa.Array, marks: bytes) -> bool:
 
 
 def _distinct(values: pa.Array, pattern: str) -> list[str]:
-    texts = pc.utf8_trim_whitespace(values.unique()) if is_text(values) else pa.nulls(0, "string")
+    texts = pc.utf8_trim_whitespace(values.unique())
     return list(texts.filter(pc.match_substring_regex(texts, f"^(?s:{pattern})$")).to_pylist())
 
 
-def _doubt(text: str, mark: str | None, is_delimited: bool) -> str | None:
+def _doubt(text: str, has_commas: bool, in_thousands: bool) -> str | None:
+    """Why the model would misread the cell, in a file that `has_commas` for its decimals or not."""
     if holds_vector(text):
         return "a vector, but the first row does not; give every row one, or use --ignore"
     if re.fullmatch(_LOCAL_DATE, text):
         return "which may have its day or its month first; write dates as 2024-01-31"
-    if not is_delimited or not re.fullmatch(_GROUPED, text):
+    if not re.fullmatch(_GROUPED, text):
         return None
-    if len(marks := re.findall("[,.]", text)) == 1 and marks[0] == (mark or "."):
-        return None
-    cure = ", or if its comma marks the decimals, pass --decimal-comma" * (marks == [","])
-    return f"which may have a thousands separator; take that out{cure}"
+    if (marks := re.findall("[,.]", text)) == [","]:
+        cure = "take that out, or if its comma marks the decimals, pass --decimal-comma"
+        return (
+            f"which may have a thousands separator; {cure}" if has_commas == in_thousands else None
+        )
+    if has_commas or (marks[0] == "." and marks[1:]):
+        return "which seems to have a thousands separator; take that out"
+    return None
 
 
 def holds_vector(cell: object) -> bool:

@@ -359,7 +359,8 @@ def _parse(origin: Origin, content: bytes, header: _Header) -> Cells:
         pyarrow.csv.ParseOptions(delimiter=header.syntax.separator, newlines_in_values=True),
         pyarrow.csv.ConvertOptions(column_types=types, check_utf8=False),
     )
-    return Cells(origin, header.names, lambda i: plain(table.column(i)), typed=False)
+    separator = header.syntax.separator
+    return Cells(origin, header.names, lambda i: plain(table.column(i)), False, separator=separator)
 
 
 def _all_match(texts: pa.Array, pattern: str) -> bool:

@@ -44,6 +44,12 @@ def read(path: Path, file: IO[bytes], selection: Selection) -> Iterator[Cells]:
     first: dict[str, None] = {}
     for origin, texts in filled_lines(path, file, selection.dialect.encoding):
         records, layouts = [], Counter[tuple[str, ...]]()
+        if (flat := _flat_records(texts)) is not None:
+            layouts = Counter(map(tuple, flat))
+            if all(respelled(keys) == keys for keys in layouts):
+                records, texts = flat, []
+            else:
+                layouts.clear()
         for row, text in enumerate(texts):
             fields = _fields(origin, row, text)
             layouts[layout := respelled(keys := tuple(fields))] += 1
@@ -60,6 +66,20 @@ def read(path: Path, file: IO[bytes], selection: Selection) -> Iterator[Cells]:
         yield _cells(origin, list(names), records, layouts)
 
 
+def _flat_records(texts: list[str]) -> list[dict[str, Any]] | None:
+    """As `_fields` gives them, but at one go, or None if one may need it."""
+    joined = "".join(texts)
+    # With one pair of braces a line and no list, no record nests.
+    if "[" in joined or not joined.count("{") == joined.count("}") == len(texts):
+        return None
+    try:
+        records, ends = zip(*map(_DECODER.raw_decode, texts), strict=True)
+    except ValueError:
+        return None
+    is_whole = list(ends) == list(map(len, texts)) and set(map(type, records)) == {dict}
+    return list(records) if is_whole else None
+
+
 def _cells(
     origin: Origin, names: list[str], records: list[dict[str, Any]], layouts: Counter[Any]
 ) -> Cells:
@@ -68,6 +88,8 @@ def _cells(
     @cache
     def column(i: int) -> pa.Array:
         texts = list(map(dict.get, records, itertools.repeat(names[i])))
+        if bool in set(map(type, texts)):
+            texts = [json.dumps(text) if isinstance(text, bool) else text for text in texts]
         try:
             return pa.array(texts, pa.string())
         except UnicodeError:  # half of a surrogate pair, as where an emoji was cut
@@ -76,8 +98,8 @@ def _cells(
     return Cells(origin, names, column, typed=False, layouts=layouts, first_row=records[0])
 
 
-def _fields(origin: Origin, row: int, text: str) -> dict[str, str | None]:
-    """A record's fields as text. A nested one is named `outer.inner`."""
+def _fields(origin: Origin, row: int, text: str) -> dict[str, Any]:
+    """A record's fields as text or booleans. A nested one is named `outer.inner`."""
     # Python would make an object of each number in an embedding, so that list is cut out whole.
     start = text.find("[")
     end = text.find("]", start)
@@ -86,13 +108,11 @@ def _fields(origin: Origin, row: int, text: str) -> dict[str, str | None]:
     if 0 < start < end and is_outside_strings and not any(mark in numbers for mark in '"[{'):
         text = before + json.dumps(_CUT) + text[end + 1 :]
 
-    def printed(value: Any) -> str | None:
+    def printed(value: Any) -> Any:
         if value == _CUT:
             return _Vector(f"[{numbers.replace(',', ';')}]")
-        if value is None or isinstance(value, str):
+        if value is None or isinstance(value, str | bool):
             return value
-        if isinstance(value, bool):
-            return json.dumps(value)
         if isinstance(value, list):
             if value and isinstance(value[0], str) and not is_number(value[0]):  # such as labels
                 return _Vector(json.dumps(value))
@@ -104,8 +124,6 @@ def _fields(origin: Origin, row: int, text: str) -> dict[str, str | None]:
 
     try:
         if isinstance(record := _DECODER.decode(text), dict):
-            if start < 0 and set(map(type, record.values())) == {str}:
-                return record
             return {name: printed(value) for name, value in _leaves(record)}
     except json.JSONDecodeError as error:
         raise ValueError(

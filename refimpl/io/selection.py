@@ -3,8 +3,9 @@
 import shlex
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
@@ -105,11 +106,9 @@ class Selection:
         claimed = set(map(fold, (*self.names, *self.ignore, *self.ignore_if_present)))
         return [name for name in columns if fold(name) not in claimed]
 
-    def require_roles(
-        self, path: Path, columns: Iterable[str], is_id: Callable[[str], bool] = is_id_name
-    ) -> None:
+    def require_roles(self, path: Path, columns: Iterable[str]) -> None:
         """A column that is named like an id may say whose each row is."""
-        for column in self.unclaimed(filter(is_id, columns)):
+        for column in self.unclaimed(filter(is_id_name, columns)):
             flag = flag_with("--id" if self.numbered else "--group", column)
             cure = f"{flag} if it says whose each row is, or else "
             raise ValueError(
@@ -199,6 +198,7 @@ def flag_with(flag: str, value: str) -> str:
     return f"{flag}{'=' if value.startswith('-') else ' '}{quoted}"
 
 
+@lru_cache(2**12)
 def fold(name: str) -> str:
     """A column's name without what people vary: its case, its spacing and its underscores."""
     return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())

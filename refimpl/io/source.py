@@ -268,9 +268,13 @@ def _rows(data: Data, selection: Selection, names: tuple[str | int, ...] = ()) -
 def _stacked(parts: list[Array]) -> Array:
     if isinstance(parts[0], list):
         return list(itertools.chain(*parts))
-    if isinstance(parts[0], Table):
+    if all(isinstance(part, Table) for part in parts):
         return replace(parts[0], numbers=np.concatenate([part.numbers for part in parts]))
-    if isinstance(parts[0], dict):
+    if isinstance(parts[0], dict | Table):  # a batch of numbers alone is read already
+        parts = [
+            p if isinstance(p, dict) else dict(zip(p.schema.names, p.numbers.T, strict=True))
+            for p in parts
+        ]
         return {name: _one_column([part[name] for part in parts]) for name in parts[0]}
     if not any(map(is_scipy, parts)):
         return np.concatenate(parts)

@@ -16,6 +16,7 @@ from refimpl.inputs.sparse import is_scipy
 from refimpl.inputs.spelling import is_missing, label_key, meaning
 from refimpl.io.cells import (
     Cells,
+    all_numbers,
     holds_vector,
     indicators,
     is_text,
@@ -29,8 +30,6 @@ from refimpl.io.cells import (
 from refimpl.io.files import partition
 from refimpl.io.selection import Data, Names, Selection, flag_with, fold, listing
 
-_FEWEST_COUNTED = 8
-_ID_RATIO = 1000
 _NAMED_VECTOR = rf"{NUMBER}(?:[,;|\s]+{NUMBER})+|\[.*\]|\{{.*|SparseVector.*"
 _ABOUT_A_ROW = re.compile(
     r"((first|last|full|sur|nick|file|author|screen) ?)?name|author|(tele)?phone( number)?"
@@ -65,7 +64,7 @@ def read_table(
     batches: Iterator[Cells], selection: Selection, parser: NumberParser
 ) -> Iterator[Data]:
     """One file's rows. Its first batch gives each column its role."""
-    roles, empty, seen, is_checked = None, None, 0, False
+    roles, empty, seen, is_checked = None, None, 0, not selection.for_fit
     for cells in _with_partition(batches):
         if not cells.origin.numbers:
             yield Data((empty := cells).origin, feature_names=tuple(cells.names))
@@ -76,7 +75,8 @@ def read_table(
             if cells.layouts and selection.as_table:
                 _require_most_keys(cells, len(found))
             ordered = {cells.names[i] for i in roles.features if found}
-            if plain == roles.features and min(plain, default=-1) >= cells.folders:
+            is_plain = plain == roles.features and min(plain, default=-1) >= cells.folders
+            if is_plain and cells.has_header and all(is_number(cells.first(i)) for i in plain):
                 parser.columns = [i - cells.folders for i in plain]
             is_vouched_for = not cells.has_header or selection.dialect.header_line
             is_doubtful = not is_vouched_for and any(map(_is_value, found))
@@ -92,11 +92,9 @@ def read_table(
         for layout, rows in cells.layouts.items() if cells.layouts and found else ():
             data.orders[tuple(name for name in layout if name in ordered)] += rows
         data = _with_features(data, cells, roles, selection, parser)
-        if found and plain and not is_checked and (is_checked := len(data) >= _FEWEST_COUNTED):
-            if not selection.as_table:
-                _check_for_ids(data.x, cells, roles.found, selection.for_fit)
-            elif selection.for_fit and cells.x is None:
-                _check_for_prose(cells, roles)
+        if data.columns and not is_checked:
+            is_checked = True
+            _check_for_prose(cells, roles, selection)
         # Only a column's type may keep rows sparse, since a fit rounds those in another way.
         is_typed = any(pa.types.is_struct(cells.stored(i).type) for i in roles.vectors)
         yield from data.dense(selection.keep_sparse and is_typed)
@@ -151,8 +149,11 @@ def _with_features(
     data: Data, cells: Cells, roles: _Roles, selection: Selection, parser: NumberParser
 ) -> Data:
     names, plain = tuple(cells.names[i] for i in roles.features), roles.plain
-    if cells.x is not None:
-        return replace(data, x=cells.x, feature_names=names)
+    x = cells.x
+    if x is None and selection.as_table and plain and plain == roles.features:
+        x = all_numbers(cells, plain, parser)
+    if x is not None:
+        return replace(data, x=x, feature_names=names)
     if plain and not selection.as_table:
         return replace(data, x=scalars(cells, plain, parser), feature_names=names)
     columns = {}
@@ -165,12 +166,18 @@ def _with_features(
         if roles.texts:
             return replace(data, texts=[text.strip() for text in cells.texts(*roles.texts)])
         return replace(data, x=x, vector_name=names[0])
-    categorical = {*map(fold, selection.categorical)}
-    read = [i for i in plain if not categorical or fold(cells.names[i]) not in categorical]
+    read = _undeclared(cells, roles, selection)
     columns = {i: x.toarray() if is_scipy(x) else x for i, x in columns.items()}
-    columns |= zip(read, raw_cells(cells, read, parser), strict=True)
+    columns |= zip(
+        read, raw_cells(cells, read, parser, selection.dialect.decimal_comma), strict=True
+    )
     ordered = (columns[i] if i in columns else cells.column(i) for i in roles.features)
     return replace(data, columns=tuple(ordered), feature_names=names or None)
+
+
+def _undeclared(cells: Cells, roles: _Roles, selection: Selection) -> list[int]:
+    categorical = {*map(fold, selection.categorical)}
+    return [i for i in roles.plain if fold(cells.names[i]) not in categorical]
 
 
 def _labels(cells: Cells, i: int, selection: Selection, parser: NumberParser) -> Array:
@@ -284,8 +291,6 @@ def _found(
             i for i in free if i not in roles.vectors and _is_about_a_row(names[i], selection)
         }
     said = [names[i] for i in sorted(left_out) if names[i]]
-    if selection.for_fit and not (selection.numbered or selection.as_table):
-        selection.require_roles(path, said, is_key_name)
     if said := [name for name in said if selection.for_fit or not is_key_name(name)]:
         _warn(f"left out of the features for their names: {listing(said)}; --features takes any")
     if not (found := [header.find(names[i]) for i in free if i not in left_out]) and not is_beside:
@@ -338,32 +343,15 @@ def _check_header(
         )
 
 
-def _check_for_ids(x: Array, cells: Cells, features: list[int], for_fit: bool) -> None:
-    """The values may raise a message for their holder, but never change what is read."""
-    whole = (x == np.round(x)).all(axis=0) & (x.shape[1] > 1)
-    size = np.abs(x).max(axis=0)
-    counts = whole & (np.diff(x, axis=0) == 1).all(axis=0)
-    large = whole & (size > _ID_RATIO * size[~whole].max(initial=1))
-    for j in np.flatnonzero(counts | (large & (for_fit and whole.mean() <= 0.5)))[:1].tolist():
-        ignore = flag_with("--ignore", cells.names[features[j]])
-        what = f"counts the rows, so it is no feature; leave it out with {ignore}"
-        if not counts[j]:
-            what = (
-                "holds large whole numbers among small fractions, and would drown them; scale it, "
-                f"name the features with --features, or if it is an id, leave it out with {ignore}"
-            )
-        raise cells.fault(0, features[j], what)
-
-
-def _check_for_prose(cells: Cells, roles: _Roles) -> None:
+def _check_for_prose(cells: Cells, roles: _Roles, selection: Selection) -> None:
     """As categories, sentences that never repeat teach a model nothing."""
     prose = []
-    for i in (i for i in roles.plain if is_text(cells.stored(i))):
+    for i in (i for i in _undeclared(cells, roles, selection) if is_text(cells.stored(i))):
         texts = cells.stored(i)[:200].drop_null().to_pylist()
         sentences = {text for text in texts if text.count(" ") > 2 and is_prose(text, False)}
         prose += [i] * (2 * len(sentences) > len(texts))
     for i in prose:
-        what = f"holds text; embed it with {flag_with('--text', cells.names[i])}"
+        what = f"holds text; embed it first, with {flag_with('--text', cells.names[i])}"
         if prose == roles.features:
             raise cells.fault(0, i, what)
         _warn(f"column {cells.names[i]!r} is read as categories, but {what}, or use --ignore")

@@ -222,7 +222,7 @@ def test_text_is_embedded_and_the_model_remembers_how(run):
         ("train data.npz --epsilon 1 -o m --classes x,y", "numeric labels"),
         ("evaluate m data.npz --label y", "the label 2 is not in the classes"),
         ("predict m narrow.npz", "width 2, but the model takes width 8"),
-        ("predict m late.csv --proba", "late.csv, line 9002: column 'h' holds '1,000'"),
+        ("predict m late.csv --proba", "late.csv, line 9002: column 'h' holds '1/2/2024'"),
         ("predict m late.csv -o m2", "late.csv, line 9002"),
         ("train empty.csv --label kind --epsilon 1 -o m", "empty.csv has no rows"),
         (f"{TRAIN.replace('data', 'ids')} --text t --ignore id", "column 't' holds no text"),
@@ -239,7 +239,7 @@ def test_bad_input_is_one_line_and_changes_no_file(run, command, cause):
     run(f"{TRAIN} --method adam --steps 1")
     np.savez("narrow.npz", X=np.eye(2))
     write_csv(
-        "late.csv", "abcdefgh", [[1] * 8] * 9000 * ("late" in command) + [[1] * 7 + ["1,000"]]
+        "late.csv", "abcdefgh", [[1] * 8] * 9000 * ("late" in command) + [[1] * 7 + ["1/2/2024"]]
     )
     write_csv("empty.csv", ["a", "kind"], [])
     write_csv("ids.csv", ["id", "t", "kind"], [["007", "", "x"], ["8", "", "y"]])

@@ -52,6 +52,7 @@ def write_shards(frame, name):
 WRITERS = {
     "t.csv": lambda frame, name: frame.to_csv(name),
     "commas.csv": lambda frame, name: frame.to_csv(name, sep=";", decimal=",", index=False),
+    "grouped.csv": lambda frame, name: frame.to_csv(name, float_format="{:,}".format),
     "t.parquet": pd.DataFrame.to_parquet,
     "t.jsonl": lambda f, name: f.to_json(name, orient="records", lines=True, date_format="iso"),
     "shards": write_shards,
@@ -118,13 +119,13 @@ def test_declarations_come_from_the_line_or_a_file(run, frame):
     ("cell", "cause"),
     [
         ("1,234", "--decimal-comma"),
-        ("1,234.50", "thousands separator"),
+        ("1.234,50", "thousands separator"),
         ("01/02/2024", "day or its month"),
         ("[0.1, 0.2]", "the first row does not"),
     ],
 )
 def test_a_cell_that_would_be_misread_is_refused_by_its_line(run, cell, cause):
-    Path("t.csv").write_text(f'a,b,y\n1,x,no\n"{cell}",x,yes\n')
+    Path("t.csv").write_text(f"a;b;y\n1;x;no\n{cell};x;yes\n")
     run(f"train t.csv {LABELLED}", 1)
     assert f"line 3: column 'a' holds {cell!r}" in run.err
     assert cause in run.err

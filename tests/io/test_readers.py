@@ -20,7 +20,6 @@ import refimpl
 from refimpl import limits
 from tests.io.reading import (
     LABELLED,
-    STORE,
     Refused,
     command,
     jsonl,
@@ -195,21 +194,6 @@ def test_the_index_of_a_data_frame_is_no_feature(tmp_path):
     assert_clean(read(tmp_path, frame.to_parquet(), name="data.parquet"))
 
 
-def test_an_id_of_any_name_never_becomes_a_stores_feature_silently(tmp_path):
-    def table(ids):
-        return "n,a,label\n" + "".join(f"{i},0.5,x\n" for i in ids)
-
-    with pytest.raises(Refused, match="column 'n' counts the rows"):
-        read(tmp_path, table(range(10)), STORE)
-    with pytest.raises(Refused, match="'n' holds large whole numbers"):
-        read(tmp_path, table([51234, 77001] * 5), STORE)
-    assert read(tmp_path, table([18, 77] * 5), STORE).x.shape == (10, 2)  # an age, say
-    assert read(tmp_path, table(range(10)), f"{STORE} --features n --features a").x.shape == (
-        10,
-        2,
-    )
-
-
 def test_text_keeps_its_separators_quotes_and_line_breaks(tmp_path):
     content = 'text,label\n"one, ""two""\n\nthree; four",x\n,y\n5" nail,z\n'
     data = read(tmp_path, content, "--label label --text text")
@@ -235,27 +219,21 @@ def test_features_are_found_by_name_or_left_out(tmp_path):
         (CLEAN + "7,x\n", "line 5: 2 cells.* column 'label' is missing"),
         (CLEAN + f"7,8,{'x' * 5000}\n", "line 5: column 'label' is over the limit"),
         ("a;label\n1,234;x\n", "line 2: column 'a' holds '1,234'"),
-        ("a;label\n0,5;x\n1,5;x\n1.234;x\n", "line 4: column 'a' holds '1.234'.* -0,25"),
+        ("a;label\n0,5;x\n1,5;x\n1.234;x\n", "line 4: column 'a' holds '1.234'.* thousands"),
         ('v,label\n"[1, 2]",x\n"[1]",x\n', "line 3: column 'v' holds 1 numbers"),
         ('v,label\n"[1, 2]",x\n[],x\n', "line 3: column 'v' is empty"),
         ('v,label\n"[1, 2]",x\n"[1, nan]",x\n', "line 3: column 'v' holds 'nan'.* position 1"),
         ("v,label\n[1 2 ... 9],x\n", "line 2: column 'v' .* shortened"),
-        ("v,w,label\n[1 2],[1 2],x\n", "'v', 'w'; name the vector with --features"),
-        ("tags,a,b,label\n[1 2],1,2,x\n", "'tags', 'a', 'b'; name the vector"),
         (gzipped(CLEAN.encode())[:-9], "cut short"),
         (CLEAN + "7,8,\n", "line 5: column 'label' is empty"),
         (CLEAN + '7,8,"x\n', "line 5: .* quotes"),
-        *(
-            (CLEAN + f'7,"{cell}",x\n', f"line 5: column 'b' holds '{cell}'")
-            for cell in ("", "nan", "inf", "1e99", "1,234", "1_0", "word")
-        ),
         (b"\x00\x81\x01", "not text"),
     ],
     ids=lambda value: str(value)[-30:],
 )
 def test_a_bad_table_names_the_file_the_place_and_the_cause(tmp_path, content, cause):
     with pytest.raises(Refused, match=f"data.csv.*{cause}"):
-        read(tmp_path, content, STORE)
+        read(tmp_path, content)
 
 
 def test_the_only_matrix_of_an_npz_file_is_its_rows(tmp_path):
@@ -392,9 +370,17 @@ def test_a_column_of_row_numbers_is_left_out(tmp_path, name):
     assert_clean(read(tmp_path, prefixed(name, 7, 8, 9)), f"for their names: {name!r}")
 
 
-def test_a_store_leaves_out_numbers_beside_a_vector_with_a_warning(tmp_path):
-    content = parquet(v=X.tolist(), year=[1, 2, 3], label=LABELS)
-    assert_clean(read(tmp_path, content, STORE), "'v' alone, without 'year'")
+def test_a_model_of_vectors_leaves_out_numbers_beside_them(tmp_path):
+    content = parquet(v=X.tolist(), year=[1, 2, 3])
+    np.testing.assert_array_equal(read_unlabelled(tmp_path, content, 2, name="a.parquet"), X)
+    with pytest.raises(Refused, match="'v', 'w'; name the vector with --features"):
+        read_unlabelled(tmp_path, "v,w\n[1 2],[1 2]\n", 2)
+
+
+@pytest.mark.parametrize("cell", ["", "nan", "inf", "1e99", "1,234", "1_0", "word"])
+def test_a_model_of_vectors_takes_only_finite_numbers(tmp_path, cell):
+    with pytest.raises(Refused, match=f"line 3: column 'b' holds '{cell}'"):
+        read_unlabelled(tmp_path, f'a,b\n0.5,1\n7,"{cell}"\n', 2)
 
 
 @pytest.mark.parametrize("name", ["id", "userId", "patient", "it's my $id id", "-x id"])
@@ -542,7 +528,7 @@ def test_keys_that_differ_from_record_to_record_cost_linear_time(tmp_path):
     records = ({"v": [1, 2], "label": "x", "meta": {f"k{i}": "paid"}} for i in range(8000))
     content = jsonl(*records)
     start = time.process_time()
-    assert len(read(tmp_path, content, STORE, "a.jsonl").x) == 8000
+    assert len(read(tmp_path, content, f"{LABELLED} --features v", "a.jsonl").x) == 8000
     with pytest.raises(Refused, match="most records lack most of the keys"):
         read(tmp_path, content, name="a.jsonl")
     assert time.process_time() - start < 4  # 64 million cells would take far longer

@@ -201,10 +201,12 @@ def test_an_odd_cell_changes_no_bit_of_the_other_numbers(tmp_path, odd, ending):
     assert data.labels.tolist() == ["007"] * 607
 
 
-@pytest.mark.parametrize("cell", ["NaN", "", "NA", "0,5", "0x10", "1e39"])
-def test_a_bad_number_in_a_later_batch_is_placed(tmp_path, cell):
-    with pytest.raises(Refused, match=f"line 602: column 'b' holds '{cell}'"):
-        read_all(tmp_path, "csv", wide([cell], ";"), flags=STORE)
+@pytest.mark.parametrize("flags", [LABELLED, STORE])
+def test_an_odd_cell_in_a_later_batch_is_read_or_placed(tmp_path, flags):
+    x = read_all(tmp_path, "csv", wide(["word"], ";"), flags=flags).x
+    assert np.argwhere(np.isnan(x)).tolist() == [[600, 1]]
+    with pytest.raises(Refused, match="line 602: column 'b' holds '1,234'"):
+        read_all(tmp_path, "csv", wide(["1,234"], ";"), flags=flags)
 
 
 @pytest.mark.parametrize(("first", "last"), [("0,5", "1.234"), ("1", "1.000;x\n0,5")])
@@ -248,7 +250,7 @@ def test_a_sparse_matrix_with_a_damaged_index_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("features", [None, ("body",)])
-@pytest.mark.parametrize("text", ["Secret", "My secret, 12 of them", "Secret... and so on"])
+@pytest.mark.parametrize("text", ["My secret, 12 of them", "Secret... and so on"])
 def test_raw_text_gets_advice_and_stays_out_of_the_message(tmp_path, text, features):
     for name, content in {
         "data.csv": f'body,label\n"{text}",x\nsecret number two is longer,y\n',
@@ -257,7 +259,7 @@ def test_raw_text_gets_advice_and_stays_out_of_the_message(tmp_path, text, featu
         "data.npz": npz(**{"body" if features else "X": [text]}, label=["x"]),
     }.items():
         with pytest.raises(Refused, match=r"embed it first, with --text") as refusal:
-            read(tmp_path, content, STORE + " --features body" * bool(features), name)
+            read(tmp_path, content, LABELLED + " --features body" * bool(features), name)
         assert not re.search("secret", str(refusal.value).replace(str(tmp_path), ""), re.I)
 
 
