@@ -46,8 +46,9 @@ class Source:
         """Whether there is room for all the batches at once."""
 
     def convert(self, rows_of: Callable[[Any], Array], size: float) -> None:
-        """From now on a batch's x is `rows_of` it. All of them take `size` bytes."""
+        """From now on a batch's x is `rows_of` it. All of them take `size` more bytes."""
         self._convert, self.may_be_held = rows_of, self.in_memory and size <= memory.spare()
+        self._in_parts = size > 0 and not self.may_be_held
 
     def batches(self) -> Iterator[tuple[int, Batch]]:
         """One pass. It raises at its end if the rows have changed."""
@@ -56,7 +57,7 @@ class Source:
                 yield first_row, batch
                 continue
             count = batch.x.shape[0]
-            for span in chunks.spans(count, count if self.may_be_held else _CONVERTED_ROWS):
+            for span in chunks.spans(count, _CONVERTED_ROWS if self._in_parts else count):
                 part = batch.rows(span)
                 yield first_row + span.start, part._replace(x=self._convert(part.x))
 

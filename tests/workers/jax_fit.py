@@ -43,7 +43,9 @@ results = {
     "devices": [len(a.sharding.device_set) for a in (fitted.coef_, probabilities, predictions)],
     "probabilities": to_host(probabilities).tolist(),
     "accuracy": [fitted.score(sharded(x), y), float(np.mean(to_host(predictions) == y))],
-    "bad row": failure(lambda: fit(model(), np.vstack([x[1:], x[:1] * np.nan]), y, people)),
+    "bad row": failure(
+        lambda: fit(model(), np.tile(np.vstack([x[1:], x[:1] * np.nan]), 128), y, people)
+    ),
 }
 if alone:
     results["newton"] = weights(fit(model("newton"), *data()))

@@ -104,7 +104,9 @@ report(
         "same rows": failure(lambda: model().fit(*data(), distributed="torch")),
         "settings": failure(lambda: fit(model(steps=1 + rank), *data())),
         "width": failure(lambda: fit(model(), x[:, rank:], y)),
-        "bad row": failure(lambda: fit(model(), np.vstack([x[1:], x[:1] * np.nan]), y)),
+        "bad row": failure(
+            lambda: fit(model(), np.tile(np.vstack([x[1:], x[:1] * np.nan]), 128), y)
+        ),
     },
 )
 report(f"lost {rank}", lost())
