@@ -200,7 +200,8 @@ def _cuts(found: Distribution, number: int) -> dict[int, Array]:
 
 
 def _refined(found: Distribution, cut: Sequence[int], edges: Array, counts: Array) -> Distribution:
-    places, masses = np.searchsorted(edges, found.edges), np.zeros(len(edges) - 1)
+    places: Array = np.searchsorted(edges, found.edges)
+    masses = np.zeros(len(edges) - 1)
     masses[places[:-1]] = found.masses
     expected = np.repeat(found.masses / np.diff(places), np.diff(places)) / found.noise
     for i in cut:

@@ -256,7 +256,7 @@ def release_relevance(
 
     def bins(x: Any, y: Array, j: int) -> Array:
         numbers, hashes = as_table(x).column(j)
-        parts = np.searchsorted(edges[j], numbers, "right")
+        parts: Array = np.searchsorted(edges[j], numbers, "right")
         if columns[j].indicators:
             marked = columns[j].indicator(numbers, hashes)
             parts = np.where(marked < 0, parts, len(edges[j]) + 1 + marked % PARTS[1])

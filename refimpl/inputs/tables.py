@@ -195,7 +195,7 @@ def read_cell(cell: Any) -> tuple[float, int]:
         try:
             return float(cell), 0
         except (OverflowError, ValueError):  # a huge integer, or a signalling NaN
-            return (math.inf if cell > 0 else -math.inf, 0) if isinstance(cell, Real) else _NOTHING
+            return (-math.inf if cell < 0 else math.inf, 0) if isinstance(cell, Real) else _NOTHING
     if isinstance(cell, datetime.timedelta):
         return cell // _TICK / 1e6, 0
     text = _text(cell).strip()
@@ -326,7 +326,7 @@ def columns_of(X: Any, wanted: Sequence[Name] | None = None) -> dict[Name, Any]:
     if len(found := dict(zip(map(str, names), columns, strict=True))) < len(names):
         twice = Counter(map(str, names)).most_common(1)[0][0]
         raise ValueError(f"X has two columns named {twice!r}; rename one")
-    return {**found}
+    return dict(found.items())
 
 
 def _as_column(values: Any) -> Any:
