@@ -22,13 +22,20 @@ SPARK_VECTOR = {"type", "size", "indices", "values"}
 SEVERAL = "; for several labels a row, train with --multilabel"
 
 _ONE_NUMBER = "^" + printed.NUMBER.replace(r"\.", "[.,]") + "$"
-_NOT_IN_PLAIN_NUMBERS = b"[({ \t,;|/"
 _DECIMAL_COMMA = r"([-+−]?\d*),(\d+(?:[eE][-+]?\d+| ?[€%])?)"
 _GROUPED = r"[-+−]?[1-9]\d{0,2}(?:(?:,\d{3})+(?:\.\d+)?|(?:\.\d{3}){1,2}(?:,\d+)?)(?: ?[€%])?"
-_LOCAL_DATE = r"\d\d?/\d\d?/\d\d(?:\d\d)?(?: .*)?|\d\d?[-.]\d\d?[-.](?:19|20)\d\d(?: .*)?"
+_MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}"
+_LOCAL_DATE = (
+    r"(?:\d\d?/\d\d?/\d\d(?:\d\d)?|\d\d?[-.]\d\d?[-.](?:19|20)\d\d"
+    rf"|\d\d?[- ]{_MONTH}[- ]\d\d(?:\d\d)?|{_MONTH} \d\d?, \d{{4}})(?: \d\d?:.*)?"
+)
+_LOCAL_NUMBER = (
+    r"\(\d+[.,][\d.,]+\)|\d+[.,][\d.,]+-"  # as accountants write negative ones
+    "|-?[1-9]\\d{0,2}(?:(?:[\xa0\u202f'’]\\d{3})+(?:[.,]\\d+)?|(?: \\d{3})+[.,]\\d+)"
+)
 _UNPAIRED = r"\[[^][()]*\)|\([^][()]*\]|\(\d+\)[- \d]+"
 _MAYBE_VECTOR = r".*[\[({][^a-zA-Z]*\d.*|[-+−0-9.eE,;|\s]{15,}"
-_DOUBTFUL = f"{_GROUPED}|{_LOCAL_DATE}|{_MAYBE_VECTOR}"
+_DOUBTFUL = f"{_GROUPED}|{_LOCAL_DATE}|{_LOCAL_NUMBER}|{_MAYBE_VECTOR}"
 _INDICATORS = {"0": 0, "false": 0, "no": 0, "1": 1, "true": 1, "yes": 1}
 _Fault = Callable[[int, str], ValueError]
 
@@ -212,12 +219,14 @@ def raw_cells(
     """
     raw = {i: plain(cells.stored(i)) for i in columns}
     if cells.separator and parser.mark is None:
-        with_commas = (values for values in raw.values() if _holds(values, b","))
+        with_commas = (
+            values for values in raw.values() if is_text(values) and b"," in _bytes(values)
+        )
         found = (text for values in with_commas for text in _distinct(values, _DECIMAL_COMMA))
         parser.mark = None if all(re.fullmatch(_GROUPED, text) for text in found) else ","
     has_commas, in_thousands = parser.mark == ",", cells.separator == "," and not decimal_comma
     for i, values in raw.items():
-        if not _holds(values, _NOT_IN_PLAIN_NUMBERS + b"." * has_commas):
+        if not is_text(values) or _seem_plain(values, b"0123456789eE+-" + b"." * (not has_commas)):
             continue
         for text in _distinct(values, _DOUBTFUL):
             if what := _doubt(text, has_commas, in_thousands or not cells.separator):
@@ -228,10 +237,16 @@ def raw_cells(
     return list(raw.values())
 
 
-def _holds(values: pa.Array, marks: bytes) -> bool:
-    """A quick look at the bytes under a column of text, which may be more than its own."""
-    content = bytes(values.buffers()[2] or b"") if is_text(values) else b""
-    return any(mark in content for mark in marks)
+def _bytes(texts: pa.Array) -> bytes:
+    """For a quick look. They may be more than the array's own."""
+    return bytes(texts.buffers()[2] or b"")
+
+
+def _seem_plain(texts: pa.Array, in_numbers: bytes) -> bool:
+    """Whether they are numbers or empty, so that no cell needs a closer look."""
+    first = texts[max(first_true(pc.not_equal(texts, "")), 0)].as_py()
+    is_plain = printed.is_number(first) and not _bytes(texts).translate(None, in_numbers)
+    return is_plain and not pc.ends_with(texts, "-").true_count
 
 
 def _distinct(values: pa.Array, pattern: str) -> list[str]:
@@ -241,10 +256,12 @@ def _distinct(values: pa.Array, pattern: str) -> list[str]:
 
 def _doubt(text: str, has_commas: bool, in_thousands: bool) -> str | None:
     """Why the model would misread the cell, in a file that `has_commas` for its decimals or not."""
+    if re.fullmatch(_LOCAL_DATE, text):
+        return "a date in a form that is not read; write it as 2024-01-31"
+    if re.fullmatch(_LOCAL_NUMBER, text):
+        return "which is not read as a number; write it as -1234.5"
     if holds_vector(text):
         return "a vector, but the first row does not; give every row one, or use --ignore"
-    if re.fullmatch(_LOCAL_DATE, text):
-        return "which may have its day or its month first; write dates as 2024-01-31"
     if not re.fullmatch(_GROUPED, text):
         return None
     if (marks := re.findall("[,.]", text)) == [","]:

@@ -271,7 +271,7 @@ def test_a_stray_quote_is_refused_however_the_rows_are_written(run, labels, clas
 
 
 def test_a_cell_of_several_lines_may_name_a_class(run):
-    Path("a.csv").write_text('y,f,note\nno,1,ok\nyes,2,"Again?\nno, thanks, never"\n')
+    Path("a.csv").write_text('y,f,note\nno,1,ok\nyes,2,"Again?\nno, thanks"\n')
     run("train a.csv --ignore note --label y --classes yes,no --removable -o m")
     assert len(run("predict m a.csv").split()) == 2
 

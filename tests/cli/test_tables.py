@@ -120,7 +120,9 @@ def test_declarations_come_from_the_line_or_a_file(run, frame):
     [
         ("1,234", "--decimal-comma"),
         ("1.234,50", "thousands separator"),
-        ("01/02/2024", "day or its month"),
+        ("01/02/2024", "write it as 2024-01-31"),
+        ("4 Mar 2021", "write it as 2024-01-31"),
+        ("3.25-", "write it as -1234.5"),
         ("[0.1, 0.2]", "the first row does not"),
     ],
 )
