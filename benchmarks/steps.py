@@ -72,5 +72,5 @@ class Steps:
 
     def newton(self) -> Array:
         """One step that spends the whole budget."""
-        plan = auto.Plan(auto.Options(steps=1), self.count, 0.0, 1.0, self.sums, None)
+        plan = auto.Plan(auto.Options(steps=1), self.count, 0.0, 1.0, self.sums, None, 1.0)
         return newton.descend(self.rows, self.accountant(), plan).w

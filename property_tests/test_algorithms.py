@@ -93,7 +93,7 @@ def test_so_does_a_regressor(library, blobs, grouped):
     if (case := ("regressor", grouped)) not in _defined:
         accountant = Accountant(calibrate_mu(epsilon, 1e-5), Noise(NoiseKey(SEED)))
         rows = WholeRows(strict.asarray(x), y, 1, groups)
-        coef, intercept, link = private_regression.fit(rows, accountant, Options())
+        coef, intercept, link = private_regression.fit(rows, accountant, Options())[:3]
         _defined[case] = np.interp(x @ coef + intercept, *link)
     model = PrivateRegressor(epsilon, random_state=SEED).fit(library.array(x), y, groups)
     assert np.sqrt(np.mean((model.predict(x) - _defined[case]) ** 2)) < 0.02 * y.std()

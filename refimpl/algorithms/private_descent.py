@@ -16,12 +16,13 @@ vector of zeros and ones. A fit is this list of releases:
 | class counts   | y/‖y‖                            | 1           | 0.03        | W, L or B        |
 | labels a row   | min(‖y‖, cap)                    | the cap     | 0.005       | L                |
 | accuracy       | 1 if the start is right          | 1           | up to 0.05  | S, weak signal   |
+| hits           | see `earlier_model.py`           | 1           | up to 0.04  | from a model     |
 | Gram matrix    | x xᵀ                             | 1           | 0.04        | strong signal    |
 | gradient       | (softmax(f w x) − y) xᵀ, clipped | the clip, C | the rest    | at each step     |
 | calibration    | see `calibration.py`             |             | up to 0.12  | unless L         |
 
 S is a start from public examples, W is class weights, L is several labels a row, and B is two
-classes. The listed shares add up to less than 2/3. The steps divide `accountant.remaining`, less
+classes. The listed shares add up to less than 3/4. The steps divide `accountant.remaining`, less
 the shares that are still to come, so the sum is 1.
 
 Here w holds the weights, and f is a factor on the logits. With L or B the logits have offsets, from
@@ -61,6 +62,7 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from refimpl.algorithms import calibration
+from refimpl.algorithms.earlier_model import Earlier, in_frame, release_strength
 from refimpl.algorithms.rows import ROW_NORM, Rows, RowSums, refuse_huge_noise
 from refimpl.dispatch import Array, compiled, constant, to_host
 from refimpl.linear.algebra import eigh, product
@@ -92,6 +94,7 @@ MOMENTUM          = 0.3
 LOGIT_NOISE       = 2.4    # what the steps' noise adds up to in a logit, at a weak signal
 REVERSED          = 0.25   # a step has overshot if the next gradient's cosine is below minus this
 STRONG_SIGNAL     = 15.0
+SOFTER            = 0.3    # this much comes off the logits of an earlier model that is kept whole
 CALM, UNSTABLE    = 4, 8   # step · top eigenvalue · C/√K: whiten down to one, stay under the other
 
 FEW_PEOPLE        = 5      # times the count's noise: with fewer, a start is judged by finer counts
@@ -116,6 +119,7 @@ class Options(NamedTuple):
     """Of the examples behind the start. None to go on from a checkpoint whose fit ignored it."""
     as_many: bool = False
     """Fit two classes as any other number, to go on from a checkpoint whose fit did."""
+    earlier: Earlier | None = None
 
 
 class Plan(NamedTuple):
@@ -132,6 +136,9 @@ class Plan(NamedTuple):
     """Over the centred rows."""
     offsets: Array | None
     """What to add to each logit, since descent would spend its steps on the classes' odds."""
+    spread: float
+    kept: Array = np.zeros(1)
+    """For each class, from 0 to 1: how much of the earlier model is kept."""
 
 
 class Descent(NamedTuple):
@@ -151,6 +158,10 @@ class Head(NamedTuple):
     too_small: Array
     """For each class, whether it is known to be too small to learn."""
     used_start: bool
+    strength: Array
+    """For a later fit: each class's, and the `scale` and `shift` that followed the descent."""
+    scale: float
+    shift: Array
 
 
 Method: TypeAlias = Callable[[Rows, Accountant, Plan], Descent]
@@ -179,7 +190,13 @@ def fit(rows: Rows, accountant: Accountant, options: Options, method: Method | N
         last_share = calibration.platt_share(accountant.mu, counts.min())
 
     sums = RowSums(rows, sums.centre, INTERCEPT * spread)
-    plan = Plan(options, people, count_share, accountant.remaining - last_share, sums, offsets)
+    old = np.zeros(rows.classes)
+    if options.earlier is not None:
+        signal = signal_of(people, rows.classes, rows.width, accountant.mu)
+        signal *= GROUP_GAIN**rows.grouped
+        old = release_strength(rows, sums, accountant, options.earlier, people, signal, is_binary)
+    strength, share = np.hypot(old, people * accountant.mu), accountant.remaining - last_share
+    plan = Plan(options, people, count_share, share, sums, offsets, spread, old / strength)
     descent = (method or descend)(rows, accountant, plan)
 
     # Back to rows of norm 1: the logits are w v / spread, since ‖v‖ is about the spread.
@@ -195,7 +212,8 @@ def fit(rows: Rows, accountant: Accountant, options: Options, method: Method | N
         shift = shift + np.array([-lead, lead]) / 2
     elif not rows.multilabel:
         factor = calibration.release_temperature(*known, coef, spread)
-    return Head(coef * factor, intercept * factor + shift, too_small, descent.used_start)
+    coef, intercept = coef * factor, intercept * factor + shift
+    return Head(coef, intercept, too_small, descent.used_start, strength, factor, shift)
 
 
 def release_count(rows: Rows, accountant: Accountant, options: Options) -> tuple[float, float]:
@@ -215,7 +233,8 @@ def descend(rows: Rows, accountant: Accountant, plan: Plan) -> Descent:
     signal = signal_of(plan.people, rows.classes, rows.width, accountant.mu)
     whiten, start = whitens(signal, rows.sparse), plan.options.start
     steps, share = plan.options.steps or default_steps(signal), plan.share - GRAM_SHARE * whiten
-    logit_noise = LOGIT_NOISE / min(max(signal / 2, 1), 30) ** 0.15
+    memory = float(np.mean(plan.kept**2))
+    logit_noise = usual = LOGIT_NOISE / min(max(signal / math.sqrt(1 - memory) / 2, 1), 30) ** 0.15
     w, sums, trust = zero_weights(rows), plan.sums, 0.0
 
     if start is not None and signal <= STRONG_SIGNAL:  # a strong signal needs no help
@@ -227,20 +246,26 @@ def descend(rows: Rows, accountant: Accountant, plan: Plan) -> Descent:
         logit_noise *= 1 - trust * (1 - worth_of_steps(accountant, plan, strength))
 
     rate = logit_noise / (accountant.scale(MAX_NORM, share / steps) * math.sqrt(steps))
+    paces = np.sqrt(1 - plan.kept[:, None] ** 2)
+    rate, paces = rate * float(paces.max()), paces / paces.max()
     if whiten:
         spectrum = release_spectrum(rows, sums, accountant, plan.people, GRAM_SHARE)
         whitener, rate = whitening(spectrum, rows.classes, rate)
         sums = RowSums(rows, sums.centre, sums.feature, whitener)
+    if plan.options.earlier is not None:
+        old, kept = in_frame(plan.options.earlier, sums, plan.spread, usual), plan.kept[:, None]
+        w = constant(kept * old + (1 - kept) * to_host(w), rows.like)
 
     # Later steps correct the noise of earlier ones, so the later get a little more budget.
     ramp = np.linspace(0.85, 1.15, steps)
     shares = (share * ramp / ramp.sum()).tolist()
     accountant.draw_ahead(sums.gradient(w, MAX_NORM, plan.offsets), shares)
-    favoured, step_size = favouring(rows, start, trust), constant(rate, rows.like)
+    favoured, step_size = favouring(rows, start, trust), constant(rate * paces, rows.like)
     velocity = last = zero_weights(rows)
     for step in plan.options.track(range(steps)):
         # Softer logits keep every row contributing while the weights are mostly noise.
-        factor = 1.0 if whiten else ((step + trust) / steps) ** 0.4
+        done = memory + (1 - memory) * (step + trust) / steps
+        factor = 1.0 if whiten else done**0.4 * (1 - SOFTER * math.sqrt(memory))
         exact = sums.gradient(w, MAX_NORM, plan.offsets, factor)
         g = favoured(accountant.release("gradient", exact, MAX_NORM, shares[step]))
         # A group's signal is stronger than `signal_of` knows, and sparse rows have no spectrum.

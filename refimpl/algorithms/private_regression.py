@@ -34,6 +34,9 @@ Departures from the paper, which is given its bounds and tunes its clips:
   That bends the model where the target is skewed, and undoes the bias of the rounds' narrow clip.
 - The weights and the link are posterior means, over a few priors that the releases weigh. So
   without evidence the model is a constant.
+- An earlier model whose errors are smaller than a constant's is where the rounds begin, and is the
+  priors' mean. Its strength (see `earlier_model.py`) says how firm they are, as far as its R² bears
+  that out. The evidence can still choose a loose one, and so follows a target that has drifted.
 """
 
 import math
@@ -41,6 +44,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from refimpl.algorithms.earlier_model import Earlier
 from refimpl.algorithms.private_descent import (
     Options,
     Spectrum,
@@ -84,6 +88,8 @@ NOISY_LINK   = 7, 0.25      # the link's knots then, and its part of a stage
 BETTER       = 0.9          # of the straight start's squared error, for the bent one to win
 LEAST_SLOPE  = 0.25         # of the link's mean slope, for what an error is divided by
 FAR          = 64           # gaps between knots: the link goes straight on so far, and is then flat
+USEFUL       = 0.05         # the R² from which an earlier model is kept
+WORTH        = 2.0          # times this fit's strength: what an earlier model's R² of 1/2 bears out
 # fmt: on
 
 
@@ -93,6 +99,10 @@ class Regression(NamedTuple):
     coef: Array
     intercept: Array
     link: Array
+    strength: Array
+    """For a later fit, as in a classifier's `Head`. The `scale` is the rows' radius."""
+    scale: float
+    shift: Array = np.zeros(1)
 
 
 class Sizes(NamedTuple):
@@ -132,6 +142,10 @@ class Problem(NamedTuple):
     """On the host. Without a Gram matrix it has no vectors."""
     variance: float
     """Of y."""
+    mean: Array | float = 0.0
+    """Of the weights' priors: an earlier model's weights."""
+    firmness: float = 0.0
+    """Its strength over this fit's, squared."""
 
 
 def fit(rows: Rows, accountant: Accountant, options: Options) -> Regression:
@@ -142,7 +156,8 @@ def fit(rows: Rows, accountant: Accountant, options: Options) -> Regression:
     signal = signal_of(strength, 1, rows.width, 1.0)
     learns = signal > LEARNABLE and strength > 8 * LEARNABLE
 
-    radius, centre, spread = 1.0, np.zeros(rows.width - 1), 1.0
+    earlier, own = options.earlier, people * accountant.mu
+    radius, centre, spread = earlier.radius if earlier else 1.0, np.zeros(rows.width - 1), 1.0
     if learns:
         radius = TABLE_RADIUS if rows.tabular else release_radius(rows, accountant, people)
         sums, spread = release_centre(InUnits(rows, Units(radius)), accountant, people)
@@ -165,13 +180,38 @@ def fit(rows: Rows, accountant: Accountant, options: Options) -> Regression:
     model = release_sizes(sums, accountant, model, share_for(accountant, people / 300, 0.05))
     problem = Problem(sums, accountant, people, length, spectrum, model.sizes.mean_square())
 
+    if earlier is not None:
+        problem, model = release_earlier(problem, model, earlier, units, learns)
     if learns:
         model = stages(problem, model, target, units, strength, options)
-    else:
+    elif not problem.firmness:
         model = release_link(problem, model, 3, accountant.remaining, measures=False)
     w, link = model.w * units.scale, model.link.extended(FAR) * units.scale + [[0], [units.origin]]
     intercept = w[-1] * sums.feature - np.sum(w[:-1] * centre)
-    return Regression(w[:-1] / radius, np.asarray(intercept), link)
+    together = np.array([own * math.sqrt(1 + problem.firmness)])
+    return Regression(w[:-1] / radius, np.asarray(intercept), link, together, radius)
+
+
+def release_earlier(
+    problem: Problem, constant: Model, earlier: Earlier, units: Units, learns: bool
+) -> tuple[Problem, Model]:
+    """It takes the constant's place if it is better or, where nothing is learnt, no worse."""
+    sums, accountant, people = problem[:3]
+    assert earlier.link is not None
+    coef, (knots, values) = earlier.coef[0] * units.radius, earlier.link[:, 1:-1]
+    w = np.append(coef, (earlier.intercept[0] + np.sum(coef * sums.centre)) / sums.feature)
+    link = with_slopes(knots / units.scale, (values - units.origin) / units.scale)
+    share = share_for(accountant, people / 300, 0.05 if learns else 0.5)
+    model = release_sizes(
+        sums, accountant, Model(w / units.scale, link, constant.sizes), share, True
+    )
+    explained = min(1 - model.sizes.mean_square() / problem.variance, 0.999)
+    ratio = float(earlier.strength_with(people)[0]) / (people * accountant.mu)
+    if explained < (USEFUL if learns else 0) or not (learns or explained or ratio > 1):
+        return problem, constant
+    if learns:
+        ratio = min(ratio, WORTH * math.sqrt(explained / (1 - explained)))
+    return problem._replace(mean=model.w, firmness=ratio**2), model
 
 
 def stages(
@@ -185,7 +225,7 @@ def stages(
     """Each starts where the last ended, with a narrower clip and a better link. Only a strong
     signal can afford more than one. `strength` is the people over the least noise on their count.
     """
-    sums, accountant, people, _, spectrum, _ = problem
+    sums, accountant, people, _, spectrum = problem[:5]
     width = len(model.w)
     count = int(np.clip(math.log(strength / width / 1.5, 3), 1, STAGES))
     hidden = spectrum.edge * width / people  # the noise in the Gram matrix, which slows the rounds
@@ -300,7 +340,7 @@ def turned(problem: Problem, v: Array, back: bool = False) -> Array:
 def release_weights(
     problem: Problem, model: Model, rounds: int, share: float, least_clip: float
 ) -> Model:
-    sums, accountant, people, length, (values, vectors, edge), variance = problem
+    sums, accountant, people, length, (values, vectors, edge), variance, mean, firmness = problem
     sizes, noise = model.sizes, accountant.scale(1.0, share)
     hopes = values + min(edge / 4, people / len(values))  # noise hides the small eigenvalues
 
@@ -315,6 +355,7 @@ def release_weights(
     clip = max(sizes.passed_by(clipped * people), least_clip * math.sqrt(sizes.mean_square()))
 
     ridge = noise_at(clip) / (hopes * EXPLAINED * variance * (1 - clipped))
+    ridge, mean = ridge + firmness * hopes, turned(problem, np.zeros_like(hopes) + mean * length)
     curvature = values + ridge + DAMPING * edge
     momentum = np.minimum((1 - np.sqrt((values + ridge) / curvature)) ** 2, MOMENTUM)
     z, step, seen = turned(problem, model.w * length), 0.0, []
@@ -323,7 +364,7 @@ def release_weights(
         exact = sums.error_gradient(w, model.link, clip, REACH * length)
         g = turned(problem, accountant.release("gradient", exact, clip, share / rounds))
         seen.append((z, g / (1 - clipped)))
-        step = momentum * step + (g - ridge * z) / curvature
+        step = momentum * step + (g - ridge * (z - mean)) / curvature
         z = z + step
 
     # The gradient is about linear, so the rounds' mean is one fine gradient, for one last step.
@@ -333,9 +374,11 @@ def release_weights(
     own = noise_at(clip) / (1 - clipped) ** 2
     shapes = [hopes**-tilt / np.sum(hopes ** (1 - tilt)) for tilt in (0, 0.5, 1)]
     priors = np.array([variance * people * shape / 2**k for shape in shapes for k in range(10)])
+    if firmness:  # as wide as the earlier model's own noise, or a few times that
+        priors = np.vstack([priors, *[own / (firmness * hopes**2) * 2**k for k in (0, 1, 2) * 10]])
     expected, ridges = priors * hopes**2 + own, own / (hopes * priors)
-    misfits = np.sum((g + hopes * z) ** 2 / expected + np.log(expected), axis=1)
-    z = posterior_mean(z + (g - ridges * z) / (values + ridges + edge / 2), misfits)
+    misfits = np.sum((g + hopes * (z - mean)) ** 2 / expected + np.log(expected), axis=1)
+    z = posterior_mean(z + (g - ridges * (z - mean)) / (values + ridges + edge / 2), misfits)
     return model._replace(w=turned(problem, z, back=True) / length)
 
 
@@ -373,7 +416,7 @@ def with_slopes(knots: Array, values: Array) -> Link:
 
 def release_link(problem: Problem, model: Model, count: int, share: float, measures: bool) -> Model:
     """With `count` new knots. The weights are then scaled so that its mean slope is 1."""
-    sums, accountant, people, length, spectrum, variance = problem
+    sums, accountant, people, length, spectrum, variance = problem[:6]
     places, bell = places_of(count)
     deviation = math.sqrt(np.sum(turned(problem, model.w * length) ** 2 * spectrum.values) / people)
     middle = float(model.w[-1] * sums.feature)

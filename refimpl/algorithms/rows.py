@@ -233,6 +233,13 @@ class RowSums:
         """1 if the row's class has the largest logit; 1."""
         return self._total(tally(_correct, ()), round_weights(w, 1.0)[0])
 
+    def hits(self, w: Array, by_class: bool) -> ExactSum:
+        """y/‖y‖ where the logit is the largest, or with several labels positive, and then where it
+        is not; 1. Unless `by_class`, only the shares of the row's labels that are of each kind.
+        """
+        size = 2 * self._rows.classes**by_class
+        return self._total(tally(partial(_hits, size=size), (size,)), round_weights(w, 1.0)[0])
+
     def overconfidence(self, w: Array, factor: float, count: int) -> ExactSum:
         """max softmax(f w v) − correct, for f = `factor` · 1, 2, 4, … `count` times; √`count`."""
         gaps = tally(partial(_overconfidence, count=count), (count,), math.sqrt(count))
@@ -365,6 +372,18 @@ def _label_norms(rows: Rounded) -> Array:
 def _correct(rows: Rounded, w: Array) -> Array:
     xp = array_namespace(w)
     return xp.astype(_is_best(integer_product(w, rows.q.mT), rows), xp.int8)[None, :] * BYTE
+
+
+@compiled
+def _hits(rows: Rounded, w: Array, *, size: int) -> Array:
+    xp, products = array_namespace(w), integer_product(w, rows.q.mT)
+    y = _unit_labels(rows, classes=w.shape[0])
+    is_hit = _is_best(products, rows)[None, :] if rows.labels.ndim == 1 else products > 0
+    hits = y * xp.astype(is_hit, xp.int8)
+    if size > 2:
+        return xp.concat([hits, y - hits])
+    both = xp.stack([xp.sum(part, axis=0, dtype=xp.int32) for part in (hits, y - hits)])
+    return xp.astype(both * BYTE // xp.clip(both[0, :] + both[1, :], min=1), xp.int8)
 
 
 def _is_best(products: Array, rows: Rounded) -> Array:

@@ -201,6 +201,12 @@ def file_columns(model: LinearModel) -> dict[str, Any]:
     return columns
 
 
+def declared_columns(model: LinearModel) -> Any:
+    """Its `columns`, or else those that it took from its start."""
+    own = getattr(model, "columns", None)
+    return vars(model).get("_declared") if own is None else own
+
+
 def check_settings(model: LinearModel) -> None:
     """For a caller that wants a bad setting refused before it reads any rows."""
     model._check_settings()
@@ -209,7 +215,7 @@ def check_settings(model: LinearModel) -> None:
 def head_contents(model: LinearModel, settings: tuple[str, ...]) -> Contents:
     """The model's file, with these of its settings."""
     values = {name: np.asarray(getattr(model, name)).item() for name in settings}
-    if declared := declarations(getattr(model, "columns", None)):
+    if declared := declarations(declared_columns(model)):
         values["declared"] = Encoding((*declared.values(),)).to_json()
     return head_of(model).contents(values)
 

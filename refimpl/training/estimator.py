@@ -24,6 +24,7 @@ from refimpl.removal.signatures import PublicKey
 from refimpl.training.evaluation import PrivateScoreMixin
 from refimpl.training.fit import FitResult, FitSettings, Folder, run
 from refimpl.training.report import PrivacyReport
+from refimpl.training.start import Start
 
 KIND = "PrivateClassifier"
 """In its file."""
@@ -106,9 +107,12 @@ class PrivateModel(LinearModel):
             )
         return self.provenance_
 
-    def _check_settings(self) -> FitSettings:
+    def _check_settings(self, start: Any = None) -> FitSettings:
         names = {field.name for field in fields(FitSettings)}
         own = {name: value for name, value in vars(self).items() if name in names}
+        if start is not None:
+            own["start"] = Start.of(start, self._kind)
+            own = own["start"].defaults(own)
         return FitSettings(**own, numeric=not is_classifier(self))
 
     def _fit(
@@ -128,7 +132,7 @@ class PrivateModel(LinearModel):
         self.coef_, self.intercept_ = found.coef, found.intercept
         classes = found.survey.classes if is_classifier(self) else None
         self._adopt(classes, found.layout, found.embedder, found.encoding)
-        self.privacy_report_ = found.report
+        self.privacy_report_, self._declared = found.report, settings.columns
         vars(self).pop("provenance_", None)
         _warn_of_large_delta(found.report, found.fewest_people)
         return found
@@ -263,6 +267,7 @@ class PrivateClassifier(PrivateScoreMixin, PrivateModel):
         groups: Any = None,
         *,
         public: tuple[Any, Any] | None = None,
+        start: Self | None = None,
         checkpoint: Folder = None,
         scratch: Folder = None,
         distributed: str | None = None,
@@ -288,6 +293,11 @@ class PrivateClassifier(PrivateScoreMixin, PrivateModel):
             cover only some classes. The model can reveal them, so rows of `X` are refused.
             `refimpl.WithNames(X, y)` says that they are names, which anyone may have
             typed. Only the method "auto" takes them.
+        start
+            An earlier private model to go on from, which costs nothing more. It counts by its known
+            noise, and for less in classes where it no longer fits. Its classes, embedder, `columns`
+            and `text` are the defaults. The report's epsilon is this fit's alone: people who were
+            in both fits have spent both, which a shared `budget` counts.
         checkpoint
             A folder that records each release. The same call goes on from it after an
             interruption. It holds a hash of the rows, so keep it as private as they are.
@@ -297,8 +307,8 @@ class PrivateClassifier(PrivateScoreMixin, PrivateModel):
         distributed
             "torch" or "jax": every worker of that engine makes this call, with its own rows.
         """
-        settings = self._check_settings()
-        if self.classes is None:
+        settings = self._check_settings(start)
+        if settings.classes is None:
             raise ValueError(
                 "a private fit needs classes= or --classes, the public list of every possible "
                 "label. With 'from_labels' it is read from the private labels, and the model then "

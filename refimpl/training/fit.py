@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,6 +17,7 @@ from refimpl.accounting.account import Payment
 from refimpl.accounting.budget import check_budget
 from refimpl.accounting.charges import check_unit
 from refimpl.algorithms import ALGORITHMS, METHODS, ONE_VS_REST, REGRESSION
+from refimpl.algorithms.earlier_model import release_own_strength
 from refimpl.algorithms.private_descent import (
     COUNT_SHARE,
     SPREAD_SHARE,
@@ -48,7 +49,8 @@ from refimpl.training.checkpoint import Checkpoint, open_checkpoint
 from refimpl.training.delta import DEFAULT_DELTA, CountingAccountant, Target, default_delta
 from refimpl.training.noise_source import NoiseSource, arrange_payment
 from refimpl.training.public import PublicExamples
-from refimpl.training.report import PrivacyReport
+from refimpl.training.report import Handover, PrivacyReport
+from refimpl.training.start import Start
 from refimpl_common import memory
 from refimpl_common.people import LEAST_COUNT
 from refimpl_common.rows import BlockRows, lay_out
@@ -85,6 +87,7 @@ class FitSettings:
     class_names: bool = False
     numeric: bool = False
     """Whether `y` holds a regression's targets."""
+    start: Start | None = None
 
     def __post_init__(self) -> None:
         checks.positive("epsilon", self.epsilon)
@@ -93,6 +96,8 @@ class FitSettings:
         check_unit(self.unit)
         if self.method not in list(METHODS):
             raise ValueError(f"method must be one of {', '.join(METHODS)}, not {self.method!r}")
+        if self.start is not None and self.method != "auto":
+            raise ValueError(f"a start needs the method 'auto', not {self.method!r}")
         weights = self.class_weight
         is_balanced = isinstance(weights, str) and weights == "balanced"
         if not (is_balanced or isinstance(weights, Mapping | None)):
@@ -127,6 +132,7 @@ class FitSettings:
             "classes_public": labels.is_listed(self.classes),
             "class_weight": weights,
             "columns": Encoding((*declarations(self.columns).values(),)).to_json() or None,
+            "start": self.start and self.start.sha256,
         }
 
 
@@ -158,6 +164,7 @@ def run(
     """Every worker calls this with its own rows. Nothing is spent before step 5."""
     facts, classes = settings.facts(), labels.listed_classes(settings.classes)
     seed = None if settings.random_state is None else int(settings.random_state)
+    start = settings.start
     sharded, workers = sharding_of(given.x), workers_for(given.x, engine)
     workers.agree(epsilon=float(settings.epsilon), delta=settings.delta and float(settings.delta))
     workers.agree(
@@ -244,18 +251,19 @@ def run(
             _rehearse(rows, settings.algorithm, squares)
 
         # 5. Run the algorithm. Its first release charges the budget.
-        noise = NoiseSource(
-            NoiseKey(seed), payment, threads, workers, checkpoint, rows.share_a_device_type
-        )
+        key = NoiseKey(seed if start is None else start.seed(seed))
+        noise = NoiseSource(key, payment, threads, workers, checkpoint, rows.share_a_device_type)
         accountant = CountingAccountant(target, noise, LEAST_COUNT if survey.grouped else 1)
-        encoding = None
+        encoding, encoded_at = None, None
         if survey.form.get("kind") in ("table", "either"):
-            encoding = _encode(settings, sources, survey, rows, accountant)
+            encoding, encoded_at = _encode(settings, sources, survey, rows, accountant)
         if encoding is not None:
             needed, _ = _memory(settings.method, survey, target.mu)
             rows = lay_out(sources, survey, backend, threads, workers, needed, scratch)
             public = public and public.encoded(encoding)
             options = _options(settings, survey, order, public, is_old, workers)
+        if start is not None:
+            options = options._replace(earlier=start.earlier(survey.classes, order, encoding))
         head = ALGORITHMS[settings.algorithm](rows, accountant, options)
         noise.finish()
 
@@ -270,17 +278,23 @@ def run(
 
         coef, intercept = map(hand_back, head[:2])
         link = hand_back(head.link) if settings.numeric else None
+        strength, shift = head.strength[order].tolist(), head.shift[order].tolist()
+        left = Handover(strength, float(head.scale), shift, encoded_at or min(strength))
+        handover = Handover(**workers.gather(asdict(left))[0])
     report = PrivacyReport(
         epsilon=gaussian_epsilon(accountant.target.mu, accountant.target.delta),
         delta=accountant.target.delta,
         mu=accountant.target.mu,
         method=settings.algorithm,
         unit=survey.unit,
-        seeded=seed is not None,
-        classes_public=classes is not None or settings.numeric,
+        seeded=seed is not None or (start is not None and start.report.seeded),
+        classes_public=(classes is not None or settings.numeric)
+        and (start is None or start.report.classes_public),
         releases=tuple(accountant.releases),
         public_examples=len(public.y) if public is not None and head.used_start else 0,
         backend=rows.runs_on,
+        start_sha256=facts["start"],
+        handover=handover if settings.method == "auto" else None,
     )
     layout = reader.layout or {"n_features_in_": survey.form["width"]}  # a worker may have no rows
     too_small = [] if settings.numeric else survey.classes[head.too_small[order]].tolist()
@@ -330,6 +344,8 @@ def _first_pass(
     with workers.together():
         if overlap is not None:
             overlap.refuse(survey.first_rows)
+        if settings.start is not None:
+            settings.start.check(survey)
         payment.declare_unit(survey.unit)
     return survey
 
@@ -340,18 +356,26 @@ def _encode(
     survey: Survey,
     rows: BlockRows,
     accountant: Accountant,
-) -> Encoding | None:
-    """Release the encoding, if the rows are a table's. The sources then give rows of numbers."""
+) -> tuple[Encoding | None, float | None]:
+    """Release the encoding, if the rows are a table's. The sources then give rows of numbers.
+
+    A faint fit keeps the encoding of a far stronger start. After a start, the strength of the
+    encoding's fit is returned too.
+    """
     schema, is_unsure = schema_in(survey.form), survey.form["kind"] == "either"
     declared = declarations(settings.columns, schema)
     refuse_huge_noise(rows, accountant, min(SPREAD_SHARE, 0.5 / (settings.steps or 1)))
-    encoding = release_encoding(rows, accountant, schema, declared, is_unsure)
+    encoding, strength = None, None
+    if settings.start is not None and settings.start.head.encoding is not None:
+        own, is_unsure = release_own_strength(rows, accountant), False
+        encoding, strength = settings.start.encoding_for(schema, declared, own)
+    encoding = encoding or release_encoding(rows, accountant, schema, declared, is_unsure)
     if encoding is not None:
         survey.width, survey.is_float64, survey.tabular = encoding.width, False, True
     for source, count in zip(sources, survey.counts, strict=True):
         rows_of = encoding.rows if encoding else partial(as_vectors, dtype=survey.form["dtype"])
         source.convert(rows_of, 4 * count * survey.width * survey.tabular)
-    return encoding
+    return encoding, strength
 
 
 def _memory(method: str, survey: Survey, mu: float) -> tuple[int, bool]:

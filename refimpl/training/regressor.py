@@ -86,6 +86,7 @@ class PrivateRegressor(RegressorMixin, PrivateModel):
         y: Any = None,
         groups: Any = None,
         *,
+        start: Self | None = None,
         checkpoint: Folder = None,
         scratch: Folder = None,
         distributed: str | None = None,
@@ -95,7 +96,7 @@ class PrivateRegressor(RegressorMixin, PrivateModel):
         The other arguments are those of `PrivateClassifier.fit`. If this raises on bad input, such
         as a missing target, no budget is spent and the estimator is as it was.
         """
-        settings, given = self._check_settings(), Batch(X, y, groups)
+        settings, given = self._check_settings(start), Batch(X, y, groups)
         with noting_charges():
             self.link_ = self._fit(settings, given, None, checkpoint, scratch, distributed).link
         return self

@@ -14,6 +14,21 @@ THRESHOLDS = (0.5, 0.7, 0.9)
 
 
 @dataclass(frozen=True)
+class Handover:
+    """What a later fit needs to go on from a model. It all comes from the releases."""
+
+    strength: list[float]
+    """For each class, the noisy people times μ, added in squares over the model's starts."""
+    scale: float
+    shift: list[float]
+    """Calibration and class weights made the logits `scale` · z + `shift`. A regressor's `scale`
+    is the radius of its rows.
+    """
+    encoded_at: float
+    """The strength of the one fit that released the encoding."""
+
+
+@dataclass(frozen=True)
 class PrivacyReport:
     """The model is (epsilon, delta)-private against adding or removing one `unit`."""
 
@@ -33,10 +48,17 @@ class PrivacyReport:
     """How many public examples descent started from: 0 if it did not need or trust them."""
     backend: str | None = field(default=None, compare=False)
     """What the fit ran on, such as "cpu (AVX2)". None if it was trained before format version 3."""
+    start_sha256: str | None = None
+    """Of the weights of the model that the fit started from. `epsilon` is this fit's alone: people
+    who were in both fits have spent both.
+    """
+    handover: Handover | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Self:
-        return cls(**{**record, "releases": tuple(Release(**each) for each in record["releases"])})
+        releases = tuple(Release(**each) for each in record["releases"])
+        handover = (fields := record.get("handover")) and Handover(**fields)
+        return cls(**record | {"releases": releases, "handover": handover})
 
     @property
     def encoding_share(self) -> float:

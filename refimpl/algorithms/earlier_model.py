@@ -1,0 +1,112 @@
+"""Going on from an earlier private model. Its weights are public, so using them costs nothing.
+
+A fit's strength s is its noisy number of people times μ: the signal in its weights, over their
+noise. Strengths add in squares. With kept = s_old/√(s_old² + s_new²), the descent begins at kept
+times the old logits, and its steps are √(1 − kept²) times as long. Their noise then adds up to that
+of one fit, and each fit counts by the inverse of its variance.
+
+The old model may be useless, or the data may have drifted. So a class's old strength holds only if
+the class's hits on today's rows bear it out. The symbols are those of `private_descent.py`:
+
+| release       | a row adds                               | sensitivity | share      | made     |
+|---------------|------------------------------------------|-------------|------------|----------|
+| count         | 1                                        | 1           | 0.002      | T        |
+| hits          | the shares of its labels hit, and missed | 1           | up to 0.02 | unless B |
+| hits by class | y/‖y‖, among the hits or the misses      | 1           | up to 0.02 | B, or M  |
+
+T is a table, whose encoding may stay. M is a model that is kept, and classes large enough to count.
+A label is hit if its logit is the largest or, with several labels a row, positive. The logits are
+taken without their intercepts and from weights of one norm, so that chance favours no class.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from refimpl.algorithms.rows import Rows, RowSums
+from refimpl.dispatch import Array, constant
+from refimpl.linear.algebra import solve_psd
+from refimpl.mechanisms.releases import Accountant
+
+# fmt: off
+OWN_SHARE  = 0.002
+HIT_SHARES = 0.001, 0.02
+HIT_NOISE  = 0.02, 0.1   # wanted in the share of hits: of all the rows, and of an average class
+TELLING    = 0.4         # the noise in a class's share of hits, from which it is not worth asking
+DOUBT      = 2.0         # the standard deviations of evidence that it takes to distrust a strength
+WORTH      = 0.7         # the signal that hits at even odds bear out, or as many times today's
+# fmt: on
+
+
+class Earlier(NamedTuple):
+    """On the host, for today's classes and encoding. Logits are those before calibration."""
+
+    coef: Array
+    intercept: Array
+    strength: Array
+    """For each class, and 0 for a new one. Only μ, if the fit left no count."""
+    is_counted: bool
+    """If not, its people are taken to be today's, and its logits have no known scale."""
+    link: Array | None = None
+    radius: float = 1.0
+    """A regressor's, as the link is."""
+
+    def strength_with(self, people: float) -> Array:
+        return self.strength * (1 if self.is_counted else people)
+
+
+def in_frame(earlier: Earlier, sums: RowSums, spread: float, usual_size: float) -> Array:
+    """Its weights for the rows as `sums` sees them. The inverse of the last step of a fit."""
+    middle = (earlier.intercept + np.sum(earlier.coef * sums.centre, axis=1)) / sums.feature
+    w = np.column_stack([earlier.coef, middle * earlier.is_counted]) * spread
+    if sums.whitener is not None:
+        w = solve_psd(sums.whitener[None], w[None], 0.0)[0]
+    size = math.sqrt(np.mean(w[earlier.strength > 0] ** 2)) if earlier.strength.any() else 0
+    return w if earlier.is_counted or not size else w * (usual_size / size)
+
+
+def release_own_strength(rows: Rows, accountant: Accountant) -> float:
+    """This fit's, before a table is encoded."""
+    count = float(accountant.release("count", rows.count(), 1.0, OWN_SHARE))
+    return max(count, accountant.scale(1.0, OWN_SHARE)) * accountant.mu
+
+
+def release_strength(
+    rows: Rows,
+    sums: RowSums,
+    accountant: Accountant,
+    earlier: Earlier,
+    people: float,
+    signal: float,
+    is_binary: bool,
+) -> Array:
+    """The earlier model's in each class, as far as today's rows, of this `signal`, bear it out."""
+    w = np.pad(earlier.coef, ((0, 0), (0, 1)))
+    w = constant(w / (np.sqrt(np.sum(w * w, axis=1, keepdims=True)) + 1e-30), rows.like)
+    own, strength = people * accountant.mu, earlier.strength_with(people)
+    chance, worth = 1 / (2 if rows.multilabel else rows.classes), WORTH * own / min(signal, 1)
+
+    def release_rates(name: str, count: int) -> tuple[Array, Array]:
+        """The shares of hits, and their standard deviations."""
+        share = float(np.clip((count / own / HIT_NOISE[count > 1]) ** 2, *HIT_SHARES))
+        counts = accountant.release(name, sums.hits(w, by_class=count > 1), 1.0, share)
+        hits, misses = np.maximum(counts.reshape(2, count), 0) + 1e-9
+        return hits / (hits + misses), np.minimum(accountant.scale(1.0, share) / (hits + misses), 9)
+
+    def borne_out(strength: Array, rate: Array, doubt: Array) -> Array:
+        """All of it, unless even a lucky rate is too low. Then what the rate itself is worth."""
+        gains = np.clip((np.stack([rate, rate + doubt]) - chance) / (1 - chance), 0, 1 - 1e-9)
+        likely, most = worth * gains / (1 - gains)
+        return np.where(strength > most, likely, strength)
+
+    if is_binary:  # the two classes have one boundary
+        rates, noise = release_rates("hits by class", 2)
+        return borne_out(strength, rates.mean(), DOUBT * math.hypot(*noise) / 2)
+    rate, noise = release_rates("hits", 1)
+    strength = borne_out(strength, rate, DOUBT * noise)
+    can_tell = 1 < rows.classes < TELLING * own * math.sqrt(HIT_SHARES[1])
+    if can_tell and strength.max() > own / 2:
+        rates, noise = release_rates("hits by class", rows.classes)
+        strength = borne_out(strength, rates, DOUBT * noise)
+    return strength
