@@ -59,7 +59,7 @@ def reported(report: Any, class_weight: Any = None, encoding: Any = None) -> dic
     else:
         names = ["method", "epsilon", "delta", "unit", "seeded"]
         names += ["classes_public", "public_examples"] * (report.method != "regression")
-        facts = {name: getattr(report, name) for name in (*names, "backend")}
+        facts = {name: getattr(report, name) for name in (*names, "start_sha256", "backend")}
         facts["class_weight"] = (
             dict(class_weight) if isinstance(class_weight, list) else class_weight
         ) or None

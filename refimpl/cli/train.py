@@ -25,7 +25,8 @@ from refimpl.io.declarations import declarations
 from refimpl.io.files import shards
 from refimpl.io.selection import UNNAMED, Names, Selection
 from refimpl.io.source import Source, read_examples, request_for
-from refimpl.linear.head import check_settings, file_columns, head_of
+from refimpl.linear.head import check_settings, declared_columns, file_columns, head_of
+from refimpl.linear.prediction import Head
 
 _OF_CLASSES = "label", "multilabel", "classes", "class_weight", "method", "steps", "public"
 _TRAINING = (
@@ -71,6 +72,7 @@ def _allow_dashes_in_lists(parser: argparse.ArgumentParser) -> None:
     flag("--class-weight", "WEIGHTS", "balanced, or such as fraud=30", nargs="+", action="extend"),
     *_TRAINING,
     flag("--steps", None, "in place of the method's own choice", type=int),
+    path("--start", "MODEL", "go on from this private model, and by default read DATA as it did"),
     options.BUDGET,
     options.DEVICE,
     section(
@@ -104,6 +106,9 @@ def train(args: argparse.Namespace) -> None:
     if args.epsilon is None and not args.removable:
         raise argparse.ArgumentError(None, "the following arguments are required: --epsilon")
     args.label = list(dict.fromkeys(args.label))
+    if args.start and not args.removable:
+        args.start = sources.open_model(args.start)
+        _follow_start(args, head_of(args.start))
     model = _removable(args) if args.removable else _private(args)
     if args.classes == [FROM_LABELS]:
         args.classes, model.classes = None, FROM_LABELS
@@ -138,6 +143,25 @@ def demo(args: argparse.Namespace) -> None:
     output.show(args, {"data": "digits", **facts, "backend": args.backend})
 
 
+def _follow_start(args: argparse.Namespace, head: Head) -> None:
+    """Fill in the flags that say how to read DATA. A store knows that itself."""
+    if container.is_store(args.data) or not hasattr(args.start, "privacy_report_"):
+        return
+    known = head.columns
+    if not (args.label or args.target):
+        args.label = known.get("label_columns") or [*filter(None, [known.get("label")])]
+        args.target = known.get("target")
+    if head.classes is not None and not (args.target or args.label[1:]):
+        args.classes = args.classes or [*map(str, head.classes.tolist())]
+        args.multilabel = args.multilabel or head.multilabel or None
+    if args.start.privacy_report_.unit == "group":
+        args.group = args.group or known.get("group") or known.get("id")
+    if not (args.text or args.images or args.features):
+        read = request_for(head, Selection())
+        args.text, args.images = [*read.texts], read.images or None
+        args.features = [] if args.ignore else [*(read.features or ())]
+
+
 def _private(args: argparse.Namespace) -> Any:
     options.refuse(args, ("id", "loss", "l2_reg", "radius"), "needs --removable")
     settings = options.given(args, ("epsilon", "delta", "method", "steps", "backend"))
@@ -149,7 +173,7 @@ def _private(args: argparse.Namespace) -> Any:
 
 
 def _removable(args: argparse.Namespace) -> Any:
-    private = "method", "steps", "public", "budget", "target", "multilabel"
+    private = "method", "steps", "public", "start", "budget", "target", "multilabel"
     large = "checkpoint", "scratch", "no_scratch"
     options.refuse(args, (*private, *large), "does not go with --removable")
     if args.label[1:]:
@@ -176,7 +200,7 @@ def _make_store(args: argparse.Namespace, model: Any) -> None:
 
 
 def _open(args: argparse.Namespace, model: Any, **more: Any) -> Source:
-    declared = declarations(args.columns or [])
+    declared = declarations(args.columns or []) or declared_columns(args.start or model) or {}
     categorical = tuple(name for name, value in declared.items() if isinstance(value, list))
     if declared:
         options.refuse(args, ("public",), "does not go with --columns")
@@ -201,6 +225,7 @@ def _train_on_file(args: argparse.Namespace, model: Any, workers: ProcessGroup) 
             more["public"] = read_examples(args.public, source.selection, source.first, classes)
     model.fit(
         lambda: source.batches(classes),
+        start=args.start,
         checkpoint=args.checkpoint,
         scratch=request.scratch,
         distributed="torch" if workers.size > 1 else None,
@@ -231,7 +256,7 @@ def _train_on_store(args: argparse.Namespace, estimator: Any) -> None:
         estimator.embedder = sources.embedder_for(head_of(store), args)
         request = request_for(head_of(store), replace(sources.request(args), label=label))
         examples = args.public and read_examples(args.public, request, None, classes)
-        model = store.train_private(estimator, public=examples)
+        model = store.train_private(estimator, public=examples, start=args.start)
     (entry,) = store.certificate_.private_models
     try:
         model.save(args.output)

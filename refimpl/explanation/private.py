@@ -49,6 +49,11 @@ def explain(
     examples = wording.count(report.public_examples, "public example")
     not_covered = [
         when(report.public_examples, f"The {examples} that training used, which it may reveal."),
+        when(
+            report.start_sha256,
+            "The earlier private model that this one was built on. People who were in both fits "
+            "have spent both, so this file can reveal more about them than the figures above say.",
+        ),
         "Other models, test scores or statistics from the same people. Each reveals more, and "
         "the figures above are for this file alone.",
         "What is true of many people. The model learns such patterns, and they can say something "
