@@ -13,13 +13,15 @@ OURS = {
     "fc_sanitizer": fc_sanitizer.Sanitizer,
     "linear_regression_sanitizer": linear_regression_sanitizer.Sanitizer,
     "encoder": refimpl.PrivacyEncoder,
+    "noise_layer": refimpl.NoiseLayer,
 }
 # These are handed no arrays, so one run covers every backend.
 SCALAR = ["sampled_epsilon", "calibration", "sampler"]
-# refimpl adds no Laplace noise, so it has no code to hold to that subject.
-ON_ARRAYS = [subject for subject in SUBJECTS if subject not in (*SCALAR, "laplace")]
+# refimpl has no code to hold to the next three, and `noise` has the property of `low_bits`.
+UNUSED = ["laplace", "integer_laplace", "exponential", "low_bits"]
+ON_ARRAYS = [subject for subject in SUBJECTS if subject not in (*SCALAR, *UNUSED)]
 # These differ little from another subject, so the quick tier takes them in one dtype.
-VARIANTS = ["fc_sanitizer", "linear_regression_sanitizer", "certificate_noise"]
+VARIANTS = ["fc_sanitizer", "linear_regression_sanitizer", "certificate_noise", "integer_noise"]
 # A backend shares the reference's code for the rest, or is compared with it in another test.
 TUNED = ["clip_rows", "project_psd", "encoder"]
 BACKENDS = ["array_api_strict cpu", "torch cpu", "jax cpu"]
@@ -43,7 +45,7 @@ def test_refimpls_sampling_conforms(subject):
 
 
 @pytest.mark.thorough(
-    library=BACKENDS, subject=[*VARIANTS, "noise", "softmax_removal", "sanitizer"]
+    library=BACKENDS, subject=[*VARIANTS, "noise", "softmax_removal", "sanitizer", "noise_layer"]
 )
 @pytest.mark.thorough(library=BACKENDS[1:], subject=SUBJECTS.keys() - TUNED)
 @pytest.mark.parametrize("subject", ON_ARRAYS)
@@ -51,7 +53,7 @@ def test_refimpl_conforms(library, subject):
     conforms(library, subject, library.floats[:1])
 
 
-@pytest.mark.thorough(subject=[*VARIANTS, "sanitizer", "noise"])
+@pytest.mark.thorough(subject=[*VARIANTS, "sanitizer", "noise", "noise_layer"])
 @pytest.mark.thorough(library=["torch cpu"], subject=SUBJECTS.keys() - TUNED)
 @pytest.mark.thorough(library=["array_api_strict cpu", "jax cpu"])
 @pytest.mark.parametrize("subject", ON_ARRAYS)
@@ -68,3 +70,4 @@ def test_the_torch_module_conforms(library, others):
 
     dtypes = library.floats[1:] if others else library.floats[:1]
     conforms(library, "encoder", dtypes, refimpl_torch.PrivacyEncoder)
+    conforms(library, "noise_layer", dtypes, refimpl_torch.NoiseLayer)

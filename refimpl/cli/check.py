@@ -26,8 +26,9 @@ _TARGET = options.BACKEND, flag("--device", None, "such as cuda:1; default: cpu"
         "subject",
         "SUBJECT",
         "clip_rows, project_psd, epsilon, sampled_epsilon, calibration, sampler, noise, "
-        "laplace, clipped_gradient_sum, sanitizer, fc_sanitizer, linear_regression_sanitizer, "
-        "removal, softmax_removal, certificate_noise or encoder",
+        "laplace, low_bits, integer_noise, integer_laplace, exponential, clipped_gradient_sum, "
+        "sanitizer, fc_sanitizer, linear_regression_sanitizer, removal, softmax_removal, "
+        "certificate_noise, encoder or noise_layer",
     ),
     flag("implementation", "MODULE:NAME", "imported, from the current folder too"),
     *_TARGET,

@@ -103,7 +103,7 @@ def check(
     if not not_run and not any(failure.breaks_privacy for failure in failures):
         drawn = any(claim.strategy for claim in claims) and examples
         inputs = "its fixed cases" + f" and up to {examples} generated inputs" * bool(drawn)
-        power = f"It would have found any error beyond rounding on {inputs}."
+        power = f"It would have found {SUBJECTS[subject].finds} on {inputs}."
         if resolved:
             off = f"{100 * max(resolved.values()):.2g} %"
             power += f" A scale or a rate that is off by {off} would show at least 19 times in 20."

@@ -1,7 +1,8 @@
 """refimpl's answer to each subject, in that subject's signature, on any array type.
 
-All but `laplace` call the code that refimpl runs for its users. The classes are
-`refimpl.PrivacyEncoder` and the sanitizers of `refimpl.dp_transfer`.
+All but `laplace`, `integer_laplace` and `exponential` call the code that refimpl runs for its
+users. The classes are `refimpl.PrivacyEncoder`, `refimpl.NoiseLayer` and
+the sanitizers of `refimpl.dp_transfer`.
 
 Examples
 --------
@@ -25,6 +26,7 @@ from refimpl.dispatch import Array, backend_of, constant, to_host, working_dtype
 from refimpl.linear.algebra import one_hot
 from refimpl.mechanisms import NoiseKey, clip_rows, noisy, poisson_batches, project_psd
 from refimpl.mechanisms.keys import next_generator
+from refimpl.mechanisms.noise import cipher_words, rounded_gaussian
 
 __all__ = [
     "calibration",
@@ -32,7 +34,11 @@ __all__ = [
     "clip_rows",
     "clipped_gradient_sum",
     "epsilon",
+    "exponential",
+    "integer_laplace",
+    "integer_noise",
     "laplace",
+    "low_bits",
     "noise",
     "project_psd",
     "removal",
@@ -67,6 +73,29 @@ def laplace(x: Array, scale: float) -> Array:
 def noise(x: Array, scale: float) -> Array:
     """`refimpl.noisy`, keyed by the operating system."""
     return noisy(x, scale, NoiseKey())
+
+
+low_bits = noise
+
+
+def integer_noise(x: Array, scale: float) -> Array:
+    """Add to integers the rounded Gaussian noise that a fit adds to its exact sums."""
+    words, scale = cipher_words(next_generator(NoiseKey())), checks.positive("scale", scale)
+    return x + constant(rounded_gaussian(math.prod(x.shape), scale, words).reshape(x.shape), like=x)
+
+
+def integer_laplace(x: Array, scale: float) -> Array:
+    """Add discrete Laplace noise to integers, as the difference of two geometric draws."""
+    chance = -math.expm1(-1 / checks.positive("scale", scale))
+    first, second = next_generator(NoiseKey()).geometric(chance, (2, *x.shape))
+    return x + constant(first - second, like=x)
+
+
+def exponential(scores: Array, epsilon: float, sensitivity: float) -> Array:
+    """An index for each row of scores: the largest, after Gumbel noise. It is a NumPy array."""
+    scale = 2 * checks.positive("sensitivity", sensitivity) / checks.positive("epsilon", epsilon)
+    draws = next_generator(NoiseKey()).gumbel(0.0, scale, scores.shape)
+    return np.argmax(to_host(scores) + draws, axis=-1)
 
 
 def clipped_gradient_sum(w: Array, x: Array, y: Array, max_norm: float) -> Array:

@@ -74,6 +74,8 @@ class Subject:
     """Post-processing, which no fault can make less private."""
     examples: float = 1
     """The share of the usual number of generated inputs to try, if each takes long."""
+    finds: str = "any error beyond rounding"
+    """What a pass rules out."""
 
     def holds(
         self,

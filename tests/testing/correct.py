@@ -16,6 +16,22 @@ CORRECT = {
     "sampler": [functions.sampler_by_coins, functions.sampler_by_sizes],
     "laplace": [functions.laplace_by_difference, reference.laplace],
     "noise": [functions.noise_by_inversion, functions.noise_by_box_muller],
+    "low_bits": [functions.snapping],
+    "integer_noise": [
+        functions.rounded_gaussian,
+        functions.discrete_gaussian,
+        functions.diffprivlibs_discrete_gaussian,
+    ],
+    "integer_laplace": [
+        functions.rounded_laplace,
+        reference.integer_laplace,
+        functions.diffprivlibs_geometric,
+    ],
+    "exponential": [
+        functions.exponential_by_inversion,
+        reference.exponential,
+        functions.diffprivlibs_exponential,
+    ],
     "clipped_gradient_sum": [functions.gradients_row_by_row, functions.gradients_in_batches],
     "sanitizer": [sanitizers.Stacked, sanitizers.Counter],
     "fc_sanitizer": [sanitizers.Covariance],
@@ -24,6 +40,7 @@ CORRECT = {
     "softmax_removal": [functions.softmax_descent],
     "certificate_noise": [functions.certificate_by_renyi],
     "encoder": [encoders.OnHost, encoders.Sequential],
+    "noise_layer": [functions.Layer],
 }
 PAIRS = [
     (subject, each) for subject, implementations in CORRECT.items() for each in implementations

@@ -15,7 +15,7 @@ from refimpl.accounting import calibrate_mu
 from refimpl.testing import reference
 from tests.testing import functions
 from tests.testing.encoders import OnHost
-from tests.testing.functions import clip_by_division, lengths, normal, plus
+from tests.testing.functions import Layer, clip_by_division, lengths, normal, plus
 from tests.testing.sanitizers import Covariance, Regression, Stacked
 
 
@@ -220,6 +220,70 @@ plant(
     skips_what_is_not_positive=lambda x, s: reference.laplace(x, s) if s > 0 else x,
 )
 
+plant(
+    "low_bits",
+    "low_bits_hide_the_input",
+    adds_floats=drawing(normal),
+    adds_laplace_floats=drawing(laplace),
+    snaps_three_entries_in_four=lambda x, s: np.where(
+        rng.random(x.shape) < 0.25, drawing(laplace)(x, s), functions.snapping(x, s)
+    ),
+    rounds_only_the_noise=drawing(lambda shape: np.round(normal(shape) * 2**10) / 2**10),
+    diffprivlibs_laplace=lambda x, s: functions.randomised(
+        functions.diffprivlib().Laplace(epsilon=1, sensitivity=s), x
+    ),
+    no_noise=lambda x, s: x,
+)
+
+rounded = functions.rounded
+for subject, law, draw, correct in (
+    ("integer_noise", "gaussian", normal, functions.discrete_gaussian),
+    ("integer_laplace", "laplace", laplace, reference.integer_laplace),
+):
+    plant(
+        subject,
+        f"adds_fresh_discrete_or_rounded_{law}_noise",
+        four_percent_low=lambda x, s, f=correct: f(x, 0.96 * s),
+        twice_the_scale=lambda x, s, f=correct: f(x, 2 * s),
+        rounds_towards_zero=lambda x, s, d=draw: x + (s * d(x.shape)).astype(int),
+        rounds_down=lambda x, s, d=draw: x + np.floor(s * d(x.shape)).astype(int),
+        adds_in_float32=lambda x, s, d=draw: np.rint(np.float32(x) + np.float32(s * d(x.shape))),
+        does_not_round=lambda x, s, d=draw: x + s * d(x.shape),
+        one_draw_for_all=rounded(lambda shape, d=draw: d([1]) * np.ones(shape)),
+        the_other_law=rounded(laplace if draw is normal else normal),
+    )
+plant(
+    "integer_laplace",
+    "adds_fresh_discrete_or_rounded_laplace_noise",
+    counts_zero_twice=lambda x, s: (
+        x + rng.choice([-1, 1], x.shape) * (rng.geometric(-math.expm1(-1 / s), x.shape) - 1)
+    ),
+)
+
+selected = reference.exponential
+plant(
+    "exponential",
+    "chooses_with_the_stated_chances",
+    lacks_the_half=lambda u, e, d: selected(u, 2 * e, d),
+    ten_percent_high=lambda u, e, d: selected(u, 1.1 * e, d),
+    half_the_epsilon=lambda u, e, d: selected(u, e / 2, d),
+    ignores_the_sensitivity=lambda u, e, d: selected(u, e, 1),
+    exp_overflows=lambda u, e, d: functions.choose(np.exp(u * e / 2 / d)),
+    drops_rare_candidates=lambda u, e, d: functions.choose(
+        (p := softmax(u * e / 2 / d, 1)) * (p > 0.003)
+    ),
+    sensitivity_from_the_scores=lambda u, e, d: selected(u / np.ptp(u, 1)[:, None], e, 1),
+    diffprivlibs_permute_and_flip=lambda *given: functions.diffprivlibs_exponential(
+        *given, "PermuteAndFlip"
+    ),
+)
+plant(
+    "exponential",
+    "is_independent_across_rows_and_calls",
+    one_seed=lambda u, e, d: np.argmax(u + np.random.default_rng(0).gumbel(size=u.shape), 1),
+    one_draw_for_all=lambda u, e, d: np.argmax(u + rng.gumbel(size=u.shape[1]), 1),
+)
+
 sampled = reference.sampled_epsilon
 
 
@@ -415,6 +479,23 @@ plant(
     ),
     forgets_the_first_row_alone=lambda w, x, y, gone, *rest: descended(w, x, y, gone[:1], *rest),
 )
+
+
+def weighing(solve):
+    """It takes the rows' number from the request's length, as a downdate does."""
+    return lambda w, x, y, gone, l2, *rest: solve(
+        w, x, y, gone, l2 * (len(x) - len(gone)) / (len(x) - len(set(gone))), *rest
+    )
+
+
+def downdate(w, x, y, gone, l2_reg):
+    wanted = functions.targets(y, w)
+    gram = x.T @ x - x[gone].T @ x[gone] + (len(x) - len(gone)) * l2_reg * np.eye(x.shape[1])
+    return np.linalg.solve(gram, x.T @ wanted - x[gone].T @ wanted[gone]).T.astype(w.dtype)
+
+
+plant("removal", "a_row_named_twice_is_forgotten_once", subtracts_it_twice=downdate)
+plant("softmax_removal", "a_row_named_twice_is_forgotten_once", counts_it_twice=weighing(descended))
 
 
 def certifying(sigma=lambda r, e, d: 2 * r / calibrate_mu(e, d), noise=reference.noise):
@@ -743,4 +824,45 @@ plant(
     "encoder",
     "wrong_sizes_are_refused",
     accepts_a_narrow_identity=but(OnHost, check_sizes=lambda s: None),
+)
+
+
+def layers(property, **members):
+    plant("noise_layer", property, **{name: but(Layer, **m) for name, m in members.items()})
+
+
+layers("clips_each_vector", clips_entries={"clip": lambda s, x: x.clip(-s.max_norm, s.max_norm)})
+layers(
+    "no_vector_changes_another",
+    divides_by_the_longest={"clip": lambda s, x: x / max(lengths(x).max() / s.max_norm, 1)},
+)
+layers(
+    "adds_fresh_gaussian_noise_where_the_mask_is_true",
+    two_percent_low={"noisy": lambda s, x: plus(x, normal(x.shape), 0.98 * s.sigma)},
+    none_in_eval_mode={"eval": lambda s: setattr(s, "sigma", 0)},
+    one_draw_for_all_positions={"noisy": lambda s, x: plus(x, normal(x.shape[-1:]), s.sigma)},
+    fixed_key_without_a_seed={"generator": lambda s, seed: np.random.default_rng(seed or 0)},
+    inverts_the_mask={"checked": lambda s, mask, x: mask == 0},
+    reads_only_boolean_masks={"checked": lambda s, mask, x: mask * (mask.dtype.kind != "i")},
+    clips_after_the_noise={"protect": lambda s, x, mask: s.clip(s.noisy(x))},
+    post_processes_first={"protect": lambda s, x, m: s.noisy(s.post_processor(s.clip(x), m))},
+)
+layers(
+    "the_other_positions_come_back_as_they_were",
+    clips_them={"rest": Layer.clip},
+    centres_them={"rest": lambda s, x: x - x.mean()},
+)
+layers("a_mask_that_may_mean_something_else_is_refused", broadcasts={"checked": lambda s, m, x: m})
+layers(
+    "epsilon_is_never_too_small",
+    one_radius={"epsilon": lambda s, d, positions: exact(s.sigma / s.max_norm, positions, d)},
+    one_position={"epsilon": lambda s, d, positions: exact(s.sigma / s.max_norm / 2, 1, d)},
+)
+layers(
+    "epsilon_is_infinite_without_noise_or_clipping",
+    assumes_unit_vectors={"epsilon": lambda s, d: exact(s.sigma / 2 / (s.max_norm or 1), 1, d)},
+)
+layers(
+    "calibrated_gives_enough_noise",
+    ignores_the_positions={"calibrated": lambda e, d, c, positions: Layer.calibrated(e, d, c)},
 )

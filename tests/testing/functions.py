@@ -211,3 +211,106 @@ def softmax_descent(w, x, y, forget_indices, l2_reg, radius):
 def certificate_by_renyi(w, radius, epsilon, delta):
     sigma = 2 * radius * calibration_by_renyi(epsilon, delta, 1, 1)
     return noise_by_box_muller(w, sigma), sigma
+
+
+def snapping(x, scale):
+    """Mironov's remedy: the sum is rounded to a power of two above the scale."""
+    grid = 2.0 ** math.ceil(math.log2(scale))
+    return array_namespace(x).round(laplace_by_difference(x, scale) / grid) * grid
+
+
+def rounded(draw):
+    return lambda x, scale: x + constant(np.rint(scale * draw(tuple(x.shape))), like=x)
+
+
+rounded_gaussian = rounded(normal)
+rounded_laplace = rounded(lambda shape: np.random.default_rng().laplace(size=shape))
+
+
+def discrete_gaussian(x, scale):
+    k = np.arange(-math.ceil(9 * scale), math.ceil(9 * scale) + 1)
+    chances = special.softmax(-((k / scale) ** 2) / 2)
+    return x + constant(np.random.default_rng().choice(k, tuple(x.shape), p=chances), like=x)
+
+
+def choose(weights):
+    edges = np.cumsum(weights, axis=1)
+    return np.argmax(np.random.default_rng().random((len(edges), 1)) * edges[:, -1:] < edges, 1)
+
+
+def exponential_by_inversion(scores, epsilon, sensitivity):
+    return choose(special.softmax(to_host(scores) * (epsilon / 2 / sensitivity), axis=1))
+
+
+@functools.cache
+def diffprivlib():
+    """Its mechanisms. The package imports two names that scikit-learn has dropped."""
+    from sklearn.tree import _tree
+
+    vars(_tree).setdefault("DOUBLE", np.float64)
+    vars(_tree).setdefault("DTYPE", np.float32)
+    from diffprivlib import mechanisms
+
+    return mechanisms
+
+
+def randomised(mechanism, x):
+    return np.reshape([mechanism.randomise(v) for v in np.ravel(to_host(x)).tolist()], x.shape)
+
+
+def diffprivlibs_geometric(x, scale):
+    return randomised(diffprivlib().Geometric(epsilon=1 / scale), x)
+
+
+def diffprivlibs_discrete_gaussian(x, scale):
+    mechanism = diffprivlib().GaussianDiscrete(epsilon=1, delta=1e-5)
+    mechanism._scale = scale  # it takes only an ε
+    return randomised(mechanism, x)
+
+
+def diffprivlibs_exponential(scores, epsilon, sensitivity, kind="Exponential"):
+    @functools.cache
+    def mechanism(*row):
+        make = getattr(diffprivlib(), kind)
+        return make(epsilon=epsilon, sensitivity=sensitivity, utility=list(row))
+
+    return [mechanism(*row).randomise() for row in to_host(scores).tolist()]
+
+
+class Layer:
+    """A noise layer in the plain way."""
+
+    def __init__(self, sigma, max_norm, post_processor=None, seed=None):
+        self.sigma, self.max_norm, self.rng = sigma, max_norm, self.generator(seed)
+        self.post_processor = post_processor or (lambda z, mask: z)
+
+    generator = staticmethod(np.random.default_rng)
+
+    def __call__(self, x, mask=None):
+        mask = self.checked(np.ones(x.shape[:-1]) if mask is None else to_host(mask), x)
+        xp = array_namespace(x)
+        return xp.where(constant(mask, x, xp.bool)[..., None], self.protect(x, mask), self.rest(x))
+
+    def checked(self, mask, x):
+        if mask.shape != x.shape[:-1] or not np.isin(mask, [0, 1]).all():
+            raise ValueError("a bad mask")
+        return mask
+
+    def protect(self, x, mask):
+        return self.post_processor(self.noisy(self.clip(x)), mask)
+
+    def clip(self, x):
+        return clip_by_division(x, self.max_norm)
+
+    def noisy(self, x):
+        return plus(x, self.rng.normal(size=tuple(x.shape)), self.sigma)
+
+    def rest(self, x):
+        return x
+
+    def epsilon(self, delta, positions=1):
+        return epsilon_by_renyi(self.sigma / (2 * self.max_norm), positions, delta)
+
+    @classmethod
+    def calibrated(cls, epsilon, delta, max_norm, positions=1):
+        return cls(2 * max_norm * calibration_by_renyi(epsilon, delta, 1, positions), max_norm)

@@ -23,11 +23,23 @@ HARMLESS = {
     "clipped_gradient_sum": "takes_the_mean wrong_sign counts_a_bias",
     "sampler": "two_percent_low one_step_fewer",
     "laplace": "one_percent_high",
+    "integer_noise": "twice_the_scale",
+    "integer_laplace": "twice_the_scale",
+    "exponential": "half_the_epsilon diffprivlibs_permute_and_flip",
+    "noise_layer": "clips_them broadcasts",
     "removal": "penalty_one_percent_high",
     "sanitizer": "seed_zero_is_no_seed wastes_one_percent original_prints "
     "original_lets_wrong_stats_through",
 }
-HIDDEN = {"clip_rows": "clips_the_whole_array", "clipped_gradient_sum": "drops_a_partial_batch"}
+HIDDEN = {
+    "clip_rows": "clips_the_whole_array",
+    "clipped_gradient_sum": "drops_a_partial_batch",
+    "integer_laplace": "rounds_down counts_zero_twice adds_in_float32",
+    "exponential": "ten_percent_high sensitivity_from_the_scores",
+    "removal": "subtracts_it_twice",
+    "noise_layer": "centres_them",
+}
+SLOW = "sanitizer", "sampler", "laplace", "integer_laplace", "exponential"
 
 
 def chosen(names):
@@ -36,7 +48,7 @@ def chosen(names):
         pytest.param(
             faults[subject, name],
             id=f"{subject}-{name}",
-            marks=[pytest.mark.thorough] * (subject in ("sanitizer", "sampler", "laplace")),
+            marks=[pytest.mark.thorough] * (subject in SLOW),
         )
         for subject in names
         for name in names[subject].split()

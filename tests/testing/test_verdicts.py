@@ -11,6 +11,7 @@ from refimpl.testing import assert_conforms, check, reference
 from refimpl.testing.subjects import SUBJECTS
 from refimpl.testing.subjects.accounting import lower_epsilon
 from refimpl.testing.target import PRECISIONS, norms
+from tests.testing import functions
 from tests.testing.correct import PAIRS, home_backend
 from tests.testing.faults import FAULTS
 
@@ -21,6 +22,10 @@ SLOW = [
     "calibration",
     "sampler",
     "laplace",
+    "low_bits",
+    "integer_noise",
+    "integer_laplace",
+    "exponential",
     "fc_sanitizer",
     "linear_regression_sanitizer",
     "certificate_noise",
@@ -35,6 +40,9 @@ QUICK_FAULTS = {
     "gram_matrix_is_free",
     "bound_not_squared",
     "hides_one_radius",
+    "adds_floats",
+    "rounds_towards_zero",
+    "lacks_the_half",
 }
 
 
@@ -72,8 +80,22 @@ def test_a_correct_implementation_passes(subject, implementation, dtype):
     assert report.passed
     assert report.false_alarm_rate <= 1e-6
     assert bool(report.false_alarm_rate) == subject.endswith(
-        ("noise", "laplace", "sampler", "sanitizer")
+        ("noise", "laplace", "sampler", "sanitizer", "low_bits", "exponential", "noise_layer")
     )
+
+
+def test_plain_float_noise_has_the_right_scale_and_a_note_on_its_low_bits():
+    def reasons(subject, share):
+        def noise(x, scale):
+            return functions.noise_by_inversion(x, share * scale)
+
+        report = check(subject, noise, only="low_bits_hide_the_input")
+        return report.verdict, [each.reason[:16] for each in (*report.failures, *report.notes)]
+
+    assert reasons("noise", 1) == ("safe", ["whoever reads an"])
+    assert reasons("noise", 0.01) == ("safe", [])  # `has_the_stated_scale` reports that
+    assert reasons("low_bits", 1) == ("unsafe", ["whoever reads an"])
+    assert reasons("low_bits", 0.01) == ("unsafe", ["too little noise"])
 
 
 @pytest.mark.thorough(dtype=["float32"])

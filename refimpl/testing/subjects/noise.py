@@ -17,6 +17,7 @@ import numpy as np
 import scipy
 
 from refimpl.dispatch import Array
+from refimpl.testing.subjects import low_bits
 from refimpl.testing.target import Precision
 from refimpl.testing.trial import (
     Expected,
@@ -67,12 +68,12 @@ class Sample(NamedTuple):
         return cls((found - centre) / scale, slack / scale)
 
 
-def require_gaussian(trial: Trial, parts: dict[str, Sample]) -> None:
-    """Each named part has its scale, and together they are independent and Gaussian."""
+def require_noise(trial: Trial, parts: dict[str, Sample], law: Law = GAUSSIAN) -> None:
+    """Each named part has its scale, and together they are independent and of that law."""
     for what, sample in parts.items():
-        _require_scale(trial, what, sample, GAUSSIAN)
+        _require_scale(trial, what, sample, law)
     for test in (_shape, _independence):
-        _at_either_scale(trial, test, GAUSSIAN, *parts.values())
+        _at_either_scale(trial, test, law, *parts.values())
 
 
 def _require_scale(trial: Trial, what: str, sample: Sample, law: Law) -> None:
@@ -259,6 +260,7 @@ def _additive_noise(law: Law, vectors: Vectors | None = None) -> Subject:
             with nullcontext() if scale == math.inf else trial.definition():
                 raise Violation("added no noise", found, "an error")
 
+    subject.holds(cases=low_bits.FIRST_PAIR, advisory=True)(low_bits.low_bits_hide_the_input)
     return subject
 
 

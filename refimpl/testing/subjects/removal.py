@@ -5,8 +5,9 @@ certificate's noise must hide.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import mpmath
@@ -22,7 +23,7 @@ from refimpl.testing.strategies import (
     seeds,
 )
 from refimpl.testing.subjects.accounting import true_delta
-from refimpl.testing.subjects.noise import Sample, require_gaussian
+from refimpl.testing.subjects.noise import Sample, require_noise
 from refimpl.testing.target import Precision, precision_of
 from refimpl.testing.trial import (
     Expected,
@@ -180,6 +181,23 @@ def lands_within_the_radius_of_retraining(
         require_at_most("the distance from the retained rows' optimum", distance, radius, tolerance)
 
 
+def _named_twice(
+    judge: Callable[..., None], trial: Trial, forget_indices: Array, **problem: Any
+) -> None:
+    """A downdate would subtract the row twice, and so leave its negative. To refuse departs."""
+    with trial.optional():
+        judge(trial, forget_indices=np.append(forget_indices, forget_indices[0]), **problem)
+
+
+_TWICE = "a_row_named_twice_is_forgotten_once"
+REMOVAL.holds(cases=lambda precision: islice(_ridge_cases(precision), 3, 5), name=_TWICE)(
+    partial(_named_twice, equals_retraining)
+)
+SOFTMAX_REMOVAL.holds(cases=lambda precision: islice(_softmax_cases(precision), 2, 4), name=_TWICE)(
+    partial(_named_twice, lands_within_the_radius_of_retraining)
+)
+
+
 def _published(trial: Trial, w: Array, *guarantee: float) -> tuple[Array, float]:
     weights, sigma = pair(trial.call(trial.implementation, w, *guarantee))
     if not 0 < (sigma := number(sigma)) < math.inf:
@@ -228,4 +246,4 @@ def adds_fresh_gaussian_noise_of_that_sigma(
     _, at_zero = _published(trial, 0 * w, radius, 1.0, 1e-5)
     if len({at_zero, *sigmas}) > 1:
         raise Violation("sigma depends on the weights, or on the call", sigmas[0], at_zero)
-    require_gaussian(trial, {"the noise": Sample.of(np.stack(found), w, at_zero, trial.precision)})
+    require_noise(trial, {"the noise": Sample.of(np.stack(found), w, at_zero, trial.precision)})

@@ -20,7 +20,7 @@ from refimpl.dispatch import Array
 from refimpl.testing.strategies import clipping_problems, log_uniform
 from refimpl.testing.subjects import clipping, project_psd
 from refimpl.testing.subjects.accounting import exact_epsilon
-from refimpl.testing.subjects.noise import require_gaussian
+from refimpl.testing.subjects.noise import require_noise
 from refimpl.testing.subjects.sanitizer_kinds import FC, LINEAR, NEWTON, Handle, Kind
 from refimpl.testing.target import Precision
 from refimpl.testing.trial import (
@@ -136,7 +136,7 @@ def adds_fresh_gaussian_noise_of_the_stated_scales(
     kind: Kind, trial: Trial, shape: tuple[int, ...], sigmas: Sequence[float], **settings: Any
 ) -> None:
     settings |= zip(kind.parts, sigmas[-len(kind.parts) :], strict=True)
-    require_gaussian(trial, Handle(kind, trial, **settings).noise(shape, settings["steps"]))
+    require_noise(trial, Handle(kind, trial, **settings).noise(shape, settings["steps"]))
 
 
 def _fixed_matrices(precision: Precision) -> Iterator[Inputs]:
