@@ -12,7 +12,7 @@ so E[FG] = E[F] E[G] ≤ exp((a + b)δ). A wealth that each fresh pair of runs m
 FG exp(−(a + b)δ) is therefore a positive supermartingale. It stays one if it is spread over many
 choices of (A, a, B, b), and spread anew at any time, by any rule that reads earlier runs alone. By
 Ville's inequality the chance that it *ever* grows 1/α-fold is at most α. That holds however the
-pair was chosen, whenever the bet is paused, taken up again or dropped, and whenever it is looked at.
+pair was chosen, whenever the bet is paused, taken up again or dropped, and whenever it is read.
 
 The factor is a term in (A, a) times a term in (B, b), and each depends on counts alone. So a `Bet`
 spreads its wealth over every tail of every score and a range of stakes, in proportion to what each
@@ -235,8 +235,8 @@ class Power:
         """
         total = max(squares.sum() - error * self.width, 0)
         most = total + 2 * math.sqrt(2 * self.width * error**2 + 4 * error * total)
-        if self.width == 1 or most < self.claim.epsilon**2 / self.width:
-            return 1  # half the noise would move it twice as far, however it were spread
+        if self.width == 1 or most < self.claim.epsilon**2 / (4 * self.width):
+            return 1  # half the noise would move it far more, however the move were spread
         largest = max(math.sqrt(squares.max()) - 2 * math.sqrt(error), 1e-9)
         return min(round(most / largest**2), self.width) or 1
 
@@ -269,10 +269,10 @@ class Power:
     def __str__(self) -> str:
         if not self.share:
             return "So few runs could not be counted on to convict any mechanism at this ε."
-        spread = f", with the move spread over up to {self.entries} entries" * (self.entries > 1)
+        spread = f" in at most {self.entries} of its entries"
         law = "Gaussian noise" if self.claim.delta else "Laplace noise"
         return (
             f"It would have convicted {self.share:.0%} or less of the {law} that the claim needs, "
             f"19 times in 20, on the one pair that it tested in full ({2 * self.runs:,} runs), if "
-            f"that pair reaches the sensitivity{'' if self.claim.delta else spread}."
+            f"that pair moves the output by its whole sensitivity{'' if self.claim.delta else spread}."
         )
