@@ -165,19 +165,20 @@ def audit(
             raise TypeError(f"the mechanism {error}, or pass score=") from None
         return paired(tabulate(outputs[::2]), tabulate(outputs[1::2]))
 
+    done, width, is_blank = 0, 1, True
+
     def samples(total: int) -> Iterator[Runs]:
         """Short at first, so that a bet can follow its counts."""
         nonlocal done, width, is_blank
         while done < total:
             new = sample(min(total - done, max(done // 4, 8), most_runs(width), runs // 20))
-            done, width = done + new.count, new.values.shape[-1]
+            done, width = done + new.runs, new.values.shape[-1]
             is_blank = is_blank and bool(new.is_blank.all())
             if bet and not bet.is_won:
                 bet.add(new)
-            bar.update(new.count)
+            bar.update(new.runs)
             yield new
 
-    done, width, is_blank = 0, 1, True
     with tqdm(None, "auditing", runs, leave=False, disable=not progress) as bar:
         learning = min(int(runs * _LEARNING_SHARE), _MOST_LEARNING_RUNS)
         scorer = learn_scorer(joined([*samples(learning)]))
@@ -189,10 +190,10 @@ def audit(
 
     def lower(bound: Callable[[Array, Array], Array]) -> float:
         """`bound` takes an event's least chance on one data set, and its greatest on the other."""
-        events = tally.best(lambda *counts: bound(*_chances(*counts, tally.runs, _CHOOSING_RISK)))
+        events = tally.best(lambda p, q: bound(*_chances(p, q, tally.runs, _CHOOSING_RISK)))
         side = int(events[1].merit > events[0].merit)
-        counts = events[side].hits(testing).sum(axis=1)[[side, 1 - side]]
-        return max(0.0, float(bound(*_chances(*counts, runs=testing.shape[1], risk=risk))))
+        likely, unlikely = events[side].hits(testing).sum(axis=1)[[side, 1 - side]]
+        return max(0.0, float(bound(*_chances(likely, unlikely, testing.shape[1], risk))))
 
     least = lower(lambda p, q: np.log(np.maximum(p - delta, 1e-300) / q))
     found = least, lower(lambda p, q: ndtri(p) - ndtri(q)), float(delta), float(confidence), runs

@@ -100,7 +100,7 @@ class Tally:
             merit(counts, counts[::-1]), counts, counts[::-1], strict=True
         ):
             at = above, score, cut = np.unravel_index(merits.argmax(), merits.shape)
-            where = int(score), self.cuts[score, cut], bool(above)
+            where = int(score), float(self.cuts[score, cut]), bool(above)
             events.append(Event(float(merits[at]), *where, int(own[at]), int(other[at])))
         return events
 
@@ -192,17 +192,17 @@ class Bet:
             self.is_won |= self.wealth >= self.goal
         if self.successor:
             self.successor[1].add(self.successor[0](sample))
-        self.runs += sample.count
+        self.runs += sample.runs
         self.held.append(sample)
-        while sum(each.count for each in self.held[1:]) >= most_runs(sample.values.shape[-1]):
+        while sum(each.runs for each in self.held[1:]) >= most_runs(sample.values.shape[-1]):
             moved = np.diff(self.held.pop(0).values.sum(axis=1), axis=0)[0]
             width = max(len(moved), len(self.moved))
             self.moved = padded(self.moved, width) + padded(moved, width)
         if self.runs >= self.lesson and not self.is_won:
             held, self.lesson = joined(self.held), 2 * self.runs
             first, second = (
-                held.part(slice(held.count // 2)),
-                held.part(slice(held.count // 2, None)),
+                held.part(slice(held.runs // 2)),
+                held.part(slice(held.runs // 2, None)),
             )
             moved = np.diff(first.values.sum(axis=1), axis=0)[0]
             scorer = learn_scorer(first, [moved + padded(self.moved, len(moved)), *self.shifts])
@@ -274,5 +274,6 @@ class Power:
         return (
             f"It would have convicted {self.share:.0%} or less of the {law} that the claim needs, "
             f"19 times in 20, on the one pair that it tested in full ({2 * self.runs:,} runs), if "
-            f"that pair moves the output by its whole sensitivity{'' if self.claim.delta else spread}."
+            f"that pair moves the output by its whole sensitivity"
+            f"{'' if self.claim.delta else spread}."
         )

@@ -106,7 +106,7 @@ def learn_scorer(sample: Runs, shifts: Sequence[Array] = ()) -> Scorer:
         return np.stack(columns, axis=-1), z[..., telling]
 
     tables = [(keys, _log_ratios(keys(sample))) for keys in _categories(numbers, moved)]
-    is_joint = sample.count >= _TREE_RUNS and (width > 1 or is_mixed or words)
+    is_joint = sample.runs >= _TREE_RUNS and (width > 1 or is_mixed or words)
     if is_joint:
         scores, most_moved = measures(sample)
         plain = slice(-_SUMMARIES, None) if is_mixed else slice(3)

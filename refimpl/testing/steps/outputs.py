@@ -104,7 +104,7 @@ class Runs(NamedTuple):
     """`None`, or no finite number. Text or an empty table is an answer."""
 
     @property
-    def count(self) -> int:
+    def runs(self) -> int:
         return int(self.forms.shape[-1])
 
     def part(self, runs: slice) -> "Runs":
