@@ -49,8 +49,8 @@ def check(args: argparse.Namespace) -> int:
         properties_of(args.subject, args.dtype, args.only or None)
     except ValueError as error:
         raise argparse.ArgumentError(None, str(error)) from error
-    names = ["backend", "dtype", "device", "seed", "examples", "strict", "only"]
-    names += ["seconds", "timeout"]
+    inputs = ("backend", "dtype", "device", "seed", "examples")
+    names = (*inputs, "strict", "only", "seconds", "timeout")
     with contextlib.redirect_stdout(sys.stderr):  # what it prints must not spoil the report
         implementation = _load(args.implementation)
         report = testing.check(args.subject, implementation, **options.given(args, names))
