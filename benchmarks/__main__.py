@@ -41,6 +41,7 @@ SECTIONS = {
     "forget": "removal.speed",
     "forget-squared": "removal.squared_speed",
     "store": "removal.stores",
+    "store-tables": "removal.tables",
     "forget-accuracy": "removal.accuracy",
     "membership": "membership.run",
     "resnet": "resnet.run",

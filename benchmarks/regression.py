@@ -13,7 +13,7 @@ from sklearn.model_selection import train_test_split
 from benchmarks.datasets import Setup
 from benchmarks.measure import heading, milliseconds, race, ratio, row
 from benchmarks.peers import diffprivlib_logistic
-from benchmarks.tables import Split, _within_bounds
+from benchmarks.tables import Split, within_bounds
 from refimpl import PrivateRegressor
 
 
@@ -74,7 +74,7 @@ def _cases(setup: Setup) -> Iterator[tuple[str, Split]]:
 
 
 def _encoder(x: Any) -> Any:
-    return _within_bounds(x) if isinstance(x, pd.DataFrame) else np.asarray
+    return within_bounds(x) if isinstance(x, pd.DataFrame) else np.asarray
 
 
 def _diffprivlib(x: Any, y: Any, epsilon: float, seed: int) -> Any:

@@ -9,10 +9,12 @@ from pathlib import Path
 import numpy as np
 import torch
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import roc_auc_score
 from threadpoolctl import threadpool_limits
 
 from benchmarks.datasets import Dataset, Setup
 from benchmarks.measure import heading, milliseconds, race, ratio, row, seconds
+from benchmarks.tables import adult, within_bounds
 from refimpl import NoiseKey, RemovableClassifier
 from refimpl.algorithms import guo
 from refimpl.algorithms.descent_to_delete import LabelledRows, Objective
@@ -73,6 +75,20 @@ def stores(setup: Setup) -> None:
             fit().save(path := Path(folder, "store"))
             times = np.array([seconds(partial(_forget_in_file, path, i)) for i in range(9)])
         row([loss, milliseconds(ours), ratio(theirs, ours), milliseconds(times)])
+
+
+def tables(setup: Setup) -> None:
+    """A store of the raw Adult census, at its default ε of 1."""
+    x, x_test, y, y_test = adult(setup)
+    stores = [RemovableClassifier(random_state=seed).fit(x, y) for seed in range(setup.seeds)]
+    encode = within_bounds(x)
+    peer = LogisticRegression(C=1000, max_iter=300).fit(encode(x), y)
+    heading("A store of a table", ["model", "AUC on Adult"])
+    for name, scores in {
+        "a store, with nothing declared": [own.decision_function(x_test) for own in stores],
+        "no privacy, linear": [peer.decision_function(encode(x_test))],
+    }.items():
+        row([name, f"{np.mean([roc_auc_score(y_test, own) for own in scores]):.3f}"])
 
 
 def _fitted(data: Dataset, loss: str) -> RemovableClassifier:

@@ -21,13 +21,13 @@ Split = tuple[Any, Any, Any, Any]
 
 
 def accuracy(setup: Setup) -> None:
-    adult = _adult(setup)
+    census = adult(setup)
     rescaled = [
-        x.assign(age=x.age * 1000, gain=x.pop("capital-gain") / 1000) for x in _copies(adult)
+        x.assign(age=x.age * 1000, gain=x.pop("capital-gain") / 1000) for x in _copies(census)
     ]
     cases: list[tuple[str, float, Callable[[int], Split]]] = [
-        ("Adult, AUC", 1, lambda _: adult),
-        ("Adult with two columns rescaled, AUC", 1, lambda _: (*rescaled, *adult[2:])),
+        ("Adult, AUC", 1, lambda _: census),
+        ("Adult with two columns rescaled, AUC", 1, lambda _: (*rescaled, *census[2:])),
         ("breast cancer, AUC", 3, _bundled(load_breast_cancer)),
         ("wine, accuracy", 3, _bundled(load_wine)),
         ("years and a day's timestamps, AUC", 1, _times),
@@ -40,8 +40,8 @@ def accuracy(setup: Setup) -> None:
 
 
 def speed(setup: Setup) -> None:
-    x, _, y, _ = _adult(setup)
-    encode, peer = _within_bounds(x), diffprivlib_logistic()
+    x, _, y, _ = adult(setup)
+    encode, peer = within_bounds(x), diffprivlib_logistic()
     ready = encode(x)
     with warnings.catch_warnings(action="ignore"):
         entrants = {
@@ -64,14 +64,14 @@ def _scores(split: Split, epsilon: float, seed: int) -> list[float]:
         return float(roc_auc_score(y_test, model.decision_function(rows)))
 
     ours = PrivateClassifier(epsilon, classes=np.unique(y), random_state=seed).fit(x, y)
-    encode = _within_bounds(x)
+    encode = within_bounds(x)
     with warnings.catch_warnings(action="ignore"):
         peer = diffprivlib_logistic()(epsilon=epsilon, data_norm=1, random_state=seed)
         others = peer, LogisticRegression(C=1000, max_iter=300)
         return [score(ours, x_test), *(score(m.fit(encode(x), y), encode(x_test)) for m in others)]
 
 
-def _within_bounds(frame: Any) -> Callable[[Any], Any]:
+def within_bounds(frame: Any) -> Callable[[Any], Any]:
     """One-hot categories, and numbers within ±1 by their true bounds, in rows of norm at most 1."""
     numbers = frame.select_dtypes(["number", "datetime"]).apply(pd.to_numeric)
     low, high = numbers.min(), numbers.max()
@@ -120,7 +120,7 @@ def _beside_texts(setup: Setup) -> None:
         row([name, *(f"{100 * mean:.1f}" for mean in means)])
 
 
-def _adult(setup: Setup) -> Split:
+def adult(setup: Setup) -> Split:
     folder = setup.texts.parent / "adult"
     x, x_test = (pd.read_csv(folder / f"{name}.csv.gz") for name in ("train", "test"))
     return x, x_test, *(rows.pop("income").str.contains(">").to_numpy() for rows in (x, x_test))

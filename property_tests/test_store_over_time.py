@@ -1,7 +1,11 @@
-"""A model under any sequence of additions, removals, private models and trips to a file."""
+"""A store under any sequence of additions, erasures, private models, kills and trips to a file."""
 
+import math
+import os
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +22,7 @@ from hypothesis.stateful import (
 )
 
 from refimpl import PrivateClassifier, RemovableClassifier, VerificationError
+from refimpl.accounting import gaussian_epsilon
 
 WIDTH, CLASSES = 4, 3
 KEY = Ed25519PrivateKey.from_private_bytes(bytes(32))
@@ -117,3 +122,146 @@ def test_after_any_history_the_model_is_a_fresh_fit_on_its_rows(library, loss, t
     run_state_machine_as_test(
         lambda: Store(library, loss, tempfile.mkdtemp(dir=tmp_path)), settings=few
     )
+
+
+class Killed(BaseException):
+    pass
+
+
+class Published(NamedTuple):
+    model: PrivateClassifier | None
+    """None if the process died before it was handed out."""
+    number: int
+    mu: float
+    rows: frozenset
+    """Each row that it was trained on, as (id, person)."""
+    start: "Published | None"
+
+    @property
+    def chain(self):
+        return [self, *(self.start.chain if self.start else ())]
+
+    def saw(self, unit, name):
+        return any(row[unit == "group"] == name for row in self.rows)
+
+
+kills = st.sampled_from([None, None, None, "before", "after"])
+
+
+class Audit(RuleBasedStateMachine):
+    """A store on disk, beside a plain record of which model was trained on which rows."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.file, self.rng = Path(folder, "store"), np.random.default_rng(0)
+        self.count, self.models, self.erasures, self.lost = 0, [], [], []
+        x, y, ids, people = self.new_rows([0, 0, 1, 1, 2, 3])
+        model = RemovableClassifier("squared", classes=range(CLASSES), signing_key=KEY)
+        model.fit(x, y, ids, groups=people).save(self.file)
+        self.rows, self.gone = {*zip(ids, people, strict=True)}, set()
+
+    def new_rows(self, people):
+        ids = [*range(self.count, self.count + len(people))]
+        y, self.count = np.array(ids) % CLASSES, ids[-1] + 1
+        return np.eye(WIDTH)[y] + self.rng.normal(0, 0.5, (len(y), WIDTH)), y, ids, people
+
+    def request(self, act, kill):
+        """Its result, if it gave one. A kill comes just `before` or `after` the file's rename."""
+        rename, result = os.replace, None
+
+        def dying(*names):
+            if kill != "before":
+                rename(*names)
+            if kill:
+                raise Killed
+
+        try:
+            editing = RemovableClassifier.editing(self.file, signing_key=KEY)
+            with mock.patch("os.replace", dying), editing as store:
+                result = act(store)
+        except Killed:
+            assert kill
+        self.store = RemovableClassifier.load(self.file)
+        return result
+
+    @initialize()
+    def load(self):
+        self.store = RemovableClassifier.load(self.file)
+
+    @rule(people=st.lists(st.integers(0, 4), min_size=1, max_size=3), kill=kills)
+    def add(self, people, kill):
+        (x, y, ids, _), back = self.new_rows(people), self.gone & {*people}
+        self.request(lambda store: store.add(x, y, ids, groups=people, returning=back), kill)
+        if kill != "before":
+            self.rows, self.gone = self.rows | {*zip(ids, people, strict=True)}, self.gone - back
+
+    @precondition(lambda self: len({person for _, person in self.rows}) > 1)
+    @rule(data=st.data(), unit=st.sampled_from(["row", "group"]), kill=kills)
+    def forget(self, data, unit, kill):
+        held = sorted({row[unit == "group"] for row in self.rows})
+        names = data.draw(
+            st.sets(st.sampled_from(held), min_size=1, max_size=min(2, len(held) - 1))
+        )
+        role = "ids" if unit == "row" else "groups"
+        certificate = self.request(lambda store: store.forget(**{role: names}), kill)
+        if kill == "before":
+            self.lost.append(certificate)
+            return
+        self.erasures += [certificate.only(name) for name in names]
+        self.rows = {row for row in self.rows if row[unit == "group"] not in names}
+        self.gone |= names if unit == "group" else set()
+
+    @rule(data=st.data(), epsilon=st.sampled_from([0.5, 2.0]), kill=kills)
+    def publish(self, data, epsilon, kill):
+        start = data.draw(st.sampled_from([*(m for m in self.models[::-1] if m.model), None]))
+        estimator, number = PrivateClassifier(epsilon, steps=1), len(self.store.ledger_)
+        model = self.request(
+            lambda s: s.train_private(estimator, start=start and start.model), kill
+        )
+        assert (model is None) == bool(kill)
+        if kill != "before":
+            mu = self.store.certificate_.private_models[0].mu
+            self.models.append(Published(model, number, mu, frozenset(self.rows), start))
+
+    @staticmethod
+    def due(models, unit, name):
+        """The least ε that is proved for these models together."""
+        mu = math.hypot(*(model.mu for model in models if model.saw(unit, name)))
+        return mu and gaussian_epsilon(mu * (2 if unit == "row" else 1), 1e-5) * (1 - 1e-9)
+
+    @invariant()
+    def it_holds_the_rows_that_it_should(self):
+        assert {*zip(self.store.ids_, self.store.groups_, strict=True)} == self.rows
+
+    @invariant()
+    def verify_claims_no_more_than_is_true(self):
+        for own in (own for own in self.models if own.model):
+            for erasure in self.erasures + self.lost:
+                if erasure in self.lost or own.number < erasure.number:
+                    with pytest.raises(VerificationError):
+                        own.model.verify_certificate(erasure, KEY.public_key())
+                    continue
+                found = own.model.verify_certificate(erasure, KEY.public_key())
+                assert found.epsilon >= self.due(own.chain, erasure.unit, *erasure.ids)
+                is_clean = own.chain[-1].number > erasure.number and not found.came_back
+                assert found.never_saw == is_clean == (found.epsilon == 0)
+
+    @invariant()
+    def certificates_and_lookup_count_every_model_that_saw_the_rows(self):
+        for erasure in self.erasures:
+            earlier = [own for own in self.models if own.number < erasure.number]
+            assert erasure.private_epsilon >= self.due(earlier, erasure.unit, *erasure.ids)
+        asked = {(erasure.unit, *erasure.ids) for erasure in self.erasures}
+        for unit, name in asked | {*zip(("row", "group"), min(self.rows), strict=True)}:
+            found = self.store.lookup(**{"id" if unit == "row" else "group": name})
+            heirs = {m.number for m in self.models if any(own.saw(unit, name) for own in m.chain)}
+            assert heirs <= {model.number for model in found.private_models}
+            assert found.private_epsilon >= self.due(self.models, unit, name)
+
+    def teardown(self):
+        assert RemovableClassifier.load(self.file).verify()
+
+
+def test_no_certificate_claims_more_than_who_has_seen_whom_allows(tmp_path):
+    few = settings(max_examples=max(4, settings.default.max_examples // 10), stateful_step_count=14)
+    run_state_machine_as_test(lambda: Audit(tempfile.mkdtemp(dir=tmp_path)), settings=few)

@@ -141,26 +141,33 @@ def continued_ledger(
 
 
 def require_same_people(old: Retained, new: Retained) -> None:
-    """A private model hides each of two ids at its ε, but not a person who turns out to be both.
+    """A private model hides one person at its ε, but not two together, nor a part of one.
 
     A row is followed from the old fit to the new by its values, if no other row shares them, and
-    into a fit with groups by its id too.
+    by its id if that names a row in both.
     """
+    by_id = new.groups and (old.groups or not {*old.live_ids()} <= {*new.groups})
 
     def owners(rows: Retained) -> dict[Any, Id]:
-        counts, people = (
-            Counter(keys := loose_hashes(rows.given[rows.live])),
-            rows.live_ids("group"),
-        )
+        keys, people = loose_hashes(rows.given[rows.live]), rows.live_ids("group")
+        counts = Counter(keys)
         found: dict[Any, Id] = {k: n for k, n in zip(keys, people, strict=True) if counts[k] == 1}
-        return found | dict(zip(zip(rows.live_ids()), people, strict=True) if new.groups else ())
+        return found | dict(zip(zip(rows.live_ids()), people, strict=True) if by_id else ())
 
-    before, first = owners(old), dict[Id, Id]()
+    before, was, became = owners(old), dict[Id, Id](), dict[Id, Id]()
     for key, name in owners(new).items():
-        if key in before and person(first.setdefault(name, before[key])) != person(before[key]):
+        if (earlier := before.get(key)) is None:
+            continue
+        if person(was.setdefault(name, earlier)) != person(earlier):
             raise ValueError(
-                f"the id {name!r} has rows of both {first[name]!r} and {before[key]!r}, whom "
+                f"the id {name!r} has rows of both {was[name]!r} and {earlier!r}, whom "
                 "earlier private models protect only apart; keep the ids that are in ids_, or "
+                "pass overwrite=True to discard the ledger"
+            )
+        if person(became.setdefault(earlier, name)) != person(name):
+            raise ValueError(
+                f"the rows of {earlier!r} are now of both {became[earlier]!r} and {name!r}, whom "
+                "earlier private models protect only together; give the people as groups=, or "
                 "pass overwrite=True to discard the ledger"
             )
 

@@ -176,7 +176,9 @@ class RemovableClassifier(CertifiedModel):
         reader = TableReader(self.columns, self.text, tabular.no_embedding)
         is_table = self.columns is not None or bool(reader.text)
         if may_be_table := is_table or (embedder is None and not is_sparse):
-            x, labels = admission.checked_rows(X, y, reader)
+            x, labels = admission.checked_rows(
+                X if is_table else tabular.in_one_piece(X), y, reader
+            )
         else:
             X = X if embedder is None else raw.unmistakable(X)
             x, labels = admission.checked_rows(raw.stand_in(X, embedder), y)
@@ -188,7 +190,7 @@ class RemovableClassifier(CertifiedModel):
         names, index_ignored = admission.fit_ids(ids, X, y, x)
         if people := admission.row_groups(groups, ids, X, y, x):
             admission.require_one_owner(names, people)
-        layout = x.layout() if isinstance(x, Table) else None
+        layout = x.layout() if isinstance(x, Table) and tabular.is_plain_columns(X) else None
         if may_be_table and not is_table:
             by_units = self.radius is None and guarantee.radius is not None
             if not (is_table := tabular.is_table(x, people or names, by_units)):
@@ -205,26 +207,20 @@ class RemovableClassifier(CertifiedModel):
             if is_table:
                 if reader.text:
                     embedder = embedder or Embedder(images=False)
-                    x = TableReader(
-                        self.columns, self.text, partial(raw.embedded, embedder=embedder)
-                    ).read(X, 0)
+                    x = tables.read(X, x.schema, partial(raw.embedded, embedder=embedder))
                 table, keeps_radius = as_table(x), self.radius is not None
                 encoding, guarantee = tabular.encoding_of(
                     table, self.columns, names, people, guarantee, keeps_radius, key
                 )
-                require_room(
-                    np.broadcast_to(np.float32(0), (len(table), encoding.width)),
-                    len(classes),
-                    guarantee,
-                )
+                stand_in = np.broadcast_to(np.float32(0), (len(table), encoding.width))
+                require_room(stand_in, len(classes), guarantee)
                 layout, cells, values = table.layout(), matrix.cells_of(table), encoding.rows(table)
                 like = values if isinstance(x, Table) else x
             else:
                 if (vectors := raw.embedded(X, embedder)) is not X:
                     X = x = containers.features(vectors)
                 raw.require_record(embedder, x.shape[1])
-                if not (layout and tabular.is_plain_columns(X)):
-                    layout = containers.layout(X, x)
+                layout = layout or containers.layout(X, x)
                 if not is_sparse:  # before the copy
                     require_room(to_host(x), len(classes), guarantee)
                 values = matrix.copy_of(x, is_sparse)

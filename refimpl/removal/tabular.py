@@ -37,7 +37,7 @@ from refimpl.inputs import containers, tables
 from refimpl.inputs.encoding import Column, Encoding, declarations, even_shares
 from refimpl.inputs.ids import Id, person
 from refimpl.inputs.reading import FEW_NAMES, NARROW, as_vectors
-from refimpl.inputs.tables import Table, as_table
+from refimpl.inputs.tables import Schema, Table, as_table
 from refimpl.mechanisms.exact_sum import PERSON, ExactSum, cell_counts
 from refimpl.mechanisms.keys import NoiseKey
 from refimpl.mechanisms.releases import Accountant, Noise
@@ -74,6 +74,17 @@ class _People:
 def no_embedding(texts: list[str]) -> Array:
     """Stands in for the embedder, so that all else is checked before the slow part."""
     return np.zeros((len(texts), 1), np.float32)
+
+
+def in_one_piece(X: Any) -> Any:
+    """A pandas frame of one float type as a `Table`. Column by column, a wide one takes long."""
+    names = containers.column_names(X) or []
+    if not (
+        hasattr(X, "iloc") and len({*names}) == X.shape[-1] > 1 and len(kinds := {*X.dtypes}) == 1
+    ):
+        return X
+    is_float = kinds.pop() in (np.float32, np.float64)
+    return Table(Schema((*names,), (0,) * len(names)), X.to_numpy()) if is_float else X
 
 
 def is_table(x: Table | Array, owners: list[Id], by_units: bool) -> bool:
