@@ -23,7 +23,7 @@ from benchmarks.datasets import Setup, fashion_images, synthetic
 from benchmarks.measure import heading, milliseconds, race, ratio, row, seconds
 from refimpl.cli import main
 
-SIZES = {"small": (1000, 64), "large": (30_000, 384)}
+SIZES = {"small": (1000, 64), "large": (20_000, 256)}
 """Rows and width. A table has as many rows, and eight columns."""
 
 
