@@ -3,15 +3,20 @@
 `vmap` runs the model on each example alone, with weights of its own, so one backward pass gives
 each example's gradient. Where a linear layer meets one vector, that gradient is the outer product
 of the error at its output and its input. The layer then uses the shared weight, and keeps those.
+
+The backward pass runs outside `vmap`, which is quicker. That is sound for true derivatives. A hook,
+or an embedding's padding row, is a departure from them that `vmap` would not apply to each example.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, vmap
+from torch._C._functorch import current_level
+from torch.func import vmap
 from torch.overrides import TorchFunctionMode
 
 from refimpl import checks
@@ -38,7 +43,8 @@ def clipped_gradient_sum(
     Parameters
     ----------
     model
-        Any module that `torch.func.vmap` can run. It gets each example as a batch of one.
+        A module that `torch.func.vmap` can run, with real weights, no backward hook and no
+        TorchScript. It gets each example as a batch of one.
     loss
         From the model's output and the target, for that batch of one, to one number.
     x, y
@@ -60,9 +66,9 @@ def clipped_gradient_sum(
     {'weight': (2, 3), 'bias': (2,)}
     """
     max_norm = checks.positive("max_norm", max_norm)
-    weights = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
-    if not weights:
-        raise ValueError("the model has no parameter that requires a gradient")
+    weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    if not weights or any(map(torch.is_complex, weights.values())):
+        raise ValueError("the model must have parameters that require a gradient, all of them real")
     if len(x) != len(y):
         raise ValueError(f"x has {len(x)} examples but y has {len(y)}")
     if tracing() or torch.is_inference_mode_enabled():
@@ -70,28 +76,31 @@ def clipped_gradient_sum(
             "this call runs a backward pass, which a transform or inference mode rules out; "
             "use refimpl.clipped_sum on gradients from torch.func"
         )
+    for name, module in model.named_modules():
+        hooks = module._backward_hooks or module._backward_pre_hooks
+        if hooks or isinstance(module, torch.jit.ScriptModule):
+            raise ValueError(
+                f"{name or 'the model'} has a backward hook or is TorchScript, which cannot be "
+                "applied to each example alone; remove the hook, or pass the original module"
+            )
     found = _gradients(model, loss, weights, x, y) if len(x) else {}  # `vmap` may refuse none
-    sums = (
-        dict(zip(found, _clipped_sums(tuple(found.values()), max_norm), strict=True))
-        if found
-        else {}
-    )
+    sums = _clipped_sums(found, max_norm) if found else {}
     return {
         name: sums[name] if name in sums else torch.zeros_like(w, dtype=working_type(w))
         for name, w in weights.items()
     }
 
 
-def _clipped_sums(leaves: tuple[Tensor | Outer, ...], max_norm: float) -> list[Tensor]:
+def _clipped_sums(gradients: dict[str, Tensor | Outer], max_norm: float) -> dict[str, Tensor]:
     with np.errstate(all="ignore"):
-        *sums, finite = clip_examples(leaves, max_norm, 1, True)
+        *sums, finite = clip_examples(tuple(gradients.values()), max_norm, 1, True)
     if not finite.all():
         raise ValueError(
             f"the gradient of example {int(finite.int().argmin())} has a NaN or an infinity; "
             "drop or impute the example first"
         )
     require_precision(sums, len(finite), max_norm)
-    return sums
+    return dict(zip(gradients, sums, strict=True))
 
 
 @torch.enable_grad()
@@ -103,55 +112,97 @@ def _gradients(
     y: Tensor,
 ) -> dict[str, Tensor | Outer]:
     """Each example's, for the weights that the loss depends on."""
-    copies = [w.expand(len(x), *w.shape).requires_grad_() for w in weights.values()]
+    count, shared = len(x), {name: w.detach() for name, w in weights.items()}
+    copies = [w.expand(count, *w.shape).requires_grad_() for w in shared.values()]
     # A tap is a zero that is added to a layer's output, so its gradient is the error there.
-    matrices = {name: w for name, w in weights.items() if w.ndim == 2 and w.dtype is torch.float32}
-    taps = [w.new_zeros(()).expand(len(x), len(w)).requires_grad_() for w in matrices.values()]
+    matrices = {name: w for name, w in shared.items() if w.ndim == 2 and w.dtype is torch.float32}
+    taps = [w.new_zeros(()).expand(count, w.shape[0]).requires_grad_() for w in matrices.values()]
 
     def of_example(x: Tensor, y: Tensor, *own: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         parameters = dict(zip(weights, own, strict=False))
         layers = zip(matrices.items(), own[len(weights) :], strict=True)
-        with _Tapping({id(parameters[name]): (name, w, tap) for (name, w), tap in layers}) as mode:
-            output = functional_call(model, parameters, (x,))
-        if (value := loss(output, y)).numel() != 1:
+        with (
+            _replaced(model, {id(weights[name]): copy for name, copy in parameters.items()}),
+            _Tapping({id(parameters[name]): (name, w, tap) for (name, w), tap in layers}) as mode,
+        ):
+            value = loss(model(x), y)
+        if value.numel() != 1:
             raise ValueError(f"the loss of an example must be one number, not {value.numel()}")
         return value, mode.inputs
 
     losses, inputs = vmap(of_example, randomness="different")(
         x[:, None], y[:, None], *copies, *taps
     )
-    found = torch.autograd.grad(losses.sum(), [*copies, *taps], allow_unused=True)
-    gradients: dict[str, Any] = {
-        n: g for n, g in zip(weights, found, strict=False) if g is not None
-    }
-    for name, errors in zip(matrices, found[len(copies) :], strict=True):
-        if errors is not None:
-            outer = Outer(errors, inputs[name].reshape(len(x), -1))
-            # The norm of a sum of products would have terms that cancel, so such a sum is built.
-            gradients[name] = gradients[name] + outer.dense() if name in gradients else outer
+    sources = [*weights.values(), *copies, *taps]
+    found = iter(torch.autograd.grad(losses.sum(), sources, allow_unused=True))
+    if strays := _named(weights, found):
+        raise ValueError(
+            f"{min(strays)} is used through a reference that was kept elsewhere, so it has no "
+            "gradient for each example; look it up in its module at each use"
+        )
+    gradients = _named(weights, found)
+    for name, errors in _named(matrices, found).items():
+        outer = Outer(errors, inputs[name].reshape(count, -1))
+        # The norm of a sum of products would have terms that cancel, so such a sum is built.
+        gradients[name] = gradients[name] + outer.dense() if name in gradients else outer
     return gradients
 
 
+def _named(names: Mapping[str, Tensor], gradients: Iterator[Tensor | None]) -> dict[str, Any]:
+    """Takes one for each name, and keeps those that exist."""
+    return {name: g for name, g in zip(names, gradients, strict=False) if g is not None}
+
+
+@contextmanager
+def _replaced(model: nn.Module, by_id: dict[int, Tensor]) -> Iterator[None]:
+    """Not `functional_call`, which fails to restore a module that the model holds twice."""
+    tables: list[dict[str, Any]] = [module._parameters for module in model.modules()]
+    places = [(own, key, p) for own in tables for key, p in own.items() if id(p) in by_id]
+    try:
+        for own, key, p in places:
+            own[key] = by_id[id(p)]
+        yield
+    finally:
+        for own, key, p in places:
+            own[key] = p
+
+
 class _Tapping(TorchFunctionMode):
-    """Takes over the first use of each weight by a linear layer on one vector."""
+    """Takes over the first use of each weight by a linear layer on one vector, and embeddings."""
 
     def __init__(self, layers: dict[int, tuple[str, Tensor, Tensor]]) -> None:
         super().__init__()
-        self.layers = layers
+        self.layers, self.level = layers, current_level()
         self.inputs: dict[str, Tensor] = {}
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = dict(kwargs or {})
+        kwargs = kwargs or {}
         if func is nn.functional.linear and len(args) > 1 and id(args[1]) in self.layers:
             vector, weight, *bias = *args, *kwargs.values()
-            is_plain = vector.dtype is torch.float32 and not torch.is_autocast_enabled(
-                vector.device.type
-            )
-            if is_plain and vector.numel() == weight.shape[1]:
+            if (
+                vector.dtype is torch.float32
+                and vector.numel() == weight.shape[1]
+                and not torch.is_autocast_enabled(vector.device.type)
+                and current_level() == self.level  # else the model runs a transform of its own
+            ):
                 name, shared, tap = self.layers.pop(id(weight))
                 self.inputs[name] = vector.detach().clone()  # the model may change it in place
                 output = func(vector, shared) + tap
                 return output if not bias or bias[0] is None else output + bias[0]
-        return func(*args, **kwargs)
+        output = func(*args, **kwargs)
+        if func is torch.embedding:
+            return _held(output, *args, **kwargs)
+        if func is nn.functional.embedding and (padding := kwargs["padding_idx"]) is not None:
+            return _held(output, args[1], args[0], padding % len(args[1]))
+        return output
+
+
+def _held(
+    rows: Tensor, weight: Tensor, indices: Tensor, padding_idx: int = -1, *_: Any, **__: Any
+) -> Tensor:
+    """Padding has no gradient. `vmap` sees to that for the first example only, and so an example's
+    gradient would depend on whether another comes before it.
+    """
+    return torch.where((indices == padding_idx)[..., None], rows.detach(), rows)

@@ -1,5 +1,7 @@
 """`clipped_gradient_sum` is `clipped_sum` of the gradients that it does not build."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -30,6 +32,25 @@ class Centred(nn.Linear):
         return super().forward(x + x.mean(0))
 
 
+class Words(nn.Module):
+    """It has padding, and takes a derivative of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.last = nn.Embedding(2, 1, padding_idx=0), nn.Linear(6, 3)
+
+    def forward(self, x):
+        words = (x > 0).long()
+        rows = (self.words(words) + torch.embedding(self.words.weight, words, 1))[..., 0]
+        return torch.func.grad(lambda x: self.last(x).sin().sum())(x + rows)[:, :3]
+
+
+def repeated():
+    layer, tied = nn.Linear(6, 6), nn.Linear(6, 6)
+    tied.weight = layer.weight
+    return nn.Sequential(layer, nn.Tanh(), layer, tied)
+
+
 def frozen():
     return nn.Sequential(nn.Linear(6, 4).requires_grad_(False), nn.Linear(4, 3, bias=False))
 
@@ -44,6 +65,8 @@ MODELS = {
     "centred": lambda: Centred(6, 3),
     "tangled": Tangled,
     "frozen": frozen,
+    "words": Words,
+    "repeated": repeated,
 }
 LOSS = nn.functional.cross_entropy
 
@@ -70,10 +93,11 @@ def test_it_sums_the_clipped_gradients(name, kernels):
     torch.manual_seed(0)
     model = MODELS[name]()
     x, y = torch.randn(600, 6).to(next(model.parameters()).dtype), torch.randint(3, (600,))
+    expected = by_definition(copy.deepcopy(model), x, y, 1.5)
     with torch.no_grad():
         found = clipped_gradient_sum(model, LOSS, x, y, 1.5)
-    torch.testing.assert_close(found, by_definition(model, x, y, 1.5), rtol=1e-5, atol=1e-4)
-    assert all(p.grad is None for p in model.parameters())
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-4)
+    assert all(type(p) is nn.Parameter and p.grad is None for p in model.parameters())
     none = clipped_gradient_sum(model, LOSS, x[:0], y[:0], 1.5)
     torch.testing.assert_close(none, {name: 0 * total for name, total in found.items()})
 
@@ -99,3 +123,20 @@ def test_bad_input_is_named(kernels):
         clipped_gradient_sum(model, LOSS, x, y[:1], 1.0)
     with pytest.raises(ValueError, match="one number"):
         clipped_gradient_sum(model, lambda output, y: output, x, y, 1.0)
+
+
+def test_the_loss_may_use_the_weights():
+    model, x, y = nn.Linear(2, 2), torch.ones(3, 2), torch.zeros(3)
+    sums = clipped_gradient_sum(model, lambda out, y: model.bias.sum(), x, y, 10.0)
+    torch.testing.assert_close(sums["bias"], torch.full((2,), 3.0))
+    kept = model.bias
+    with pytest.raises(ValueError, match="bias is used through a reference"):
+        clipped_gradient_sum(model, lambda out, y: kept.sum(), x, y, 10.0)
+
+
+def test_a_model_whose_gradients_would_be_wrong_is_refused():
+    hooked, x, y = nn.Sequential(nn.Linear(2, 2)), torch.ones(1, 2), torch.tensor([0])
+    hooked[0].register_full_backward_hook(lambda *_: None)
+    for model, cause in (hooked, "0 has a backward hook"), (nn.Linear(2, 2, dtype=complex), "real"):
+        with pytest.raises(ValueError, match=cause):
+            clipped_gradient_sum(model, LOSS, x, y, 1.0)
