@@ -112,7 +112,8 @@ def _gradients(
     y: Tensor,
 ) -> dict[str, Tensor | Outer]:
     """Each example's, for the weights that the loss depends on."""
-    count, shared = len(x), {name: w.detach() for name, w in weights.items()}
+    count, shared = len(x), {name: w.detach().clone() for name, w in weights.items()}
+    versions = {name: w._version for name, w in shared.items()}
     copies = [w.expand(count, *w.shape).requires_grad_() for w in shared.values()]
     # A tap is a zero that is added to a layer's output, so its gradient is the error there.
     matrices = {name: w for name, w in shared.items() if w.ndim == 2 and w.dtype is torch.float32}
@@ -133,6 +134,11 @@ def _gradients(
     losses, inputs = vmap(of_example, randomness="different")(
         x[:, None], y[:, None], *copies, *taps
     )
+    if changed := [name for name, w in shared.items() if w._version != versions[name]]:
+        raise ValueError(
+            f"the model changes {changed[0]} as it runs, as an embedding with max_norm does, so "
+            "one example would reach the others; change it between steps instead"
+        )
     sources = [*weights.values(), *copies, *taps]
     found = iter(torch.autograd.grad(losses.sum(), sources, allow_unused=True))
     if strays := _named(weights, found):
@@ -175,9 +181,7 @@ class _Tapping(TorchFunctionMode):
         self.layers, self.level = layers, current_level()
         self.inputs: dict[str, Tensor] = {}
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is nn.functional.linear and len(args) > 1 and id(args[1]) in self.layers:
             vector, weight, *bias = *args, *kwargs.values()

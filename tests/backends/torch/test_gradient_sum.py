@@ -140,3 +140,13 @@ def test_a_model_whose_gradients_would_be_wrong_is_refused():
     for model, cause in (hooked, "0 has a backward hook"), (nn.Linear(2, 2, dtype=complex), "real"):
         with pytest.raises(ValueError, match=cause):
             clipped_gradient_sum(model, LOSS, x, y, 1.0)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("trained", [True, False])
+def test_no_example_changes_the_weights(trained):
+    words = nn.Embedding(3, 2, max_norm=0.01).requires_grad_(trained)
+    model, before = nn.Sequential(words, nn.Linear(2, 2)), words.weight.clone()
+    with pytest.raises((ValueError, RuntimeError), match=r"changes 0\.weight|vmap"):
+        clipped_gradient_sum(model, LOSS, torch.tensor([1, 2]), torch.tensor([0, 1]), 1.0)
+    assert torch.equal(words.weight, before)
