@@ -41,6 +41,7 @@ class Linear:
 
     def __init__(self, weight: Array, bias: Array, precision: str) -> None:
         self._precision, self._offset = precision, OFFSET if precision == "int8" else 0
+        self._width = weight.shape[1]
         rounded, scales = _rounded(weight, precision, PANEL, 0)
         self._factors = np.stack([scales, bias])
         words = rounded.view(np.int32)
@@ -51,6 +52,8 @@ class Linear:
         self._panels[:, -1] = -self._offset * sums.reshape(count, PANEL)
 
     def __call__(self, x: Array) -> Array:
+        if x.shape[1] != self._width:  # the loops check no bounds, and the file may be anyone's
+            raise ValueError("the embedding model's weights do not fit each other")
         left, scales = _rounded(x, self._precision, TILE_ROWS, self._offset)
         sums = np.empty((len(left), PANEL), np.int32)
         result = np.empty((len(x), self._factors.shape[1]), np.float32)
@@ -149,10 +152,8 @@ def attention(qkv: Array, starts: Array, by_distance: Array) -> Array:
     width, longest = qkv.shape[1] // 3, int(np.diff(starts).max())
     padded = longest + -longest % LANES
     keys = np.zeros((width // len(by_distance), padded), np.float32)
-    scores, result = (
-        np.empty((longest, padded), np.float32),
-        np.empty((len(qkv), width), np.float32),
-    )
+    scores = np.empty((longest, padded), np.float32)
+    result = np.empty((len(qkv), width), np.float32)
     _attention(qkv, starts, by_distance, keys, scores, result)
     return result
 

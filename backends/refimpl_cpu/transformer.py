@@ -1,4 +1,4 @@
-"""BERT, RoBERTa, MPNet and DINOv2 on integer layers, straight from a model's files.
+"""BERT, DistilBERT, RoBERTa, MPNet and DINOv2 on integer layers, straight from a model's files.
 
 A batch is its sequences' tokens, one after another, with no padding. `layers.py` says why no
 sequence changes another's result. Neither torch nor transformers is imported: that takes seconds.
@@ -6,6 +6,7 @@ sequence changes another's result. Neither torch nor transformers is imported: t
 
 import importlib
 import math
+import re
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -34,17 +35,29 @@ _BERT += ("attention.output.LayerNorm", *_DENSE)
 _MPNET = (*(f"attention.attn.{part}" for part in "qkvo"), "attention.LayerNorm", *_DENSE)
 _DINO = (*(f"attention.attention.{part}" for part in _QKV), "attention.output.dense")
 _DINO += ("norm1", "mlp.fc1", "mlp.fc2", "norm2")
-_BLOCKS = {"bert": _BERT, "roberta": _BERT, "xlm-roberta": _BERT, "mpnet": _MPNET, "dinov2": _DINO}
+_DISTIL = (*(f"attention.{part}_lin" for part in ("q", "k", "v", "out")), "sa_layer_norm")
+_DISTIL += ("ffn.lin1", "ffn.lin2", "output_layer_norm")
+_BLOCKS = {"mpnet": _MPNET, "dinov2": _DINO, "distilbert": _DISTIL}
+_BLOCKS |= dict.fromkeys(("bert", "roberta", "xlm-roberta"), _BERT)
+# DistilBERT's names for BERT's settings, and older names of weights.
+_SETTINGS = {"dim": "hidden_size", "n_heads": "num_attention_heads", "activation": "hidden_act"}
+_SETTINGS |= {"n_layers": "num_hidden_layers"}
+_PARTS = {"gamma": "weight", "beta": "bias", "transformer": "encoder"}
 
 _POOLING = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"}
 _EXTRAS = ("default_prompt_name", "truncate_dim")
+_PLAIN = {
+    "transformer_task": "feature-extraction",
+    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+    "module_output_name": "token_embeddings",
+}
 
 
 def load(files: Files, precision: str | None) -> Model:
     weights = _Weights(files)
     model: _Transformer = (_Images if files.are_for_images() else _Texts)(files, weights)
     model.round_weights(weights, precision or "int16")
-    model.sha256 = fingerprint(weights.used.values(), weights.config, *model.settings)
+    model.sha256 = fingerprint(weights.used.items(), weights.config, *model.settings)
     # Only with VNNI is int8 faster. Outliers among the activations may leave it too few steps.
     if precision is None and "VNNI" in INSTRUCTIONS:
         probes, int16 = model.probes(), model.blocks
@@ -58,6 +71,8 @@ def load(files: Files, precision: str | None) -> Model:
 class _Weights:
     def __init__(self, files: Files) -> None:
         self.config = config = files.json("config.json")
+        if config.get("model_type") == "distilbert":
+            config |= {_SETTINGS[key]: config[key] for key in _SETTINGS.keys() & config.keys()}
         if (
             config.get("model_type") not in _BLOCKS
             or config.get("hidden_act") != "gelu"
@@ -66,12 +81,13 @@ class _Weights:
             or files.are_for_images() != (config["model_type"] == "dinov2")
             or not (path := files.path("model.safetensors"))
         ):
-            raise Unsupported(
-                "only BERT, RoBERTa, MPNet and DINOv2, in safetensors, run on integers"
-            )
+            raise Unsupported("this kind of network, or of file, has no integer code")
         self._file = safe_open(path, "numpy")
         prefix, names = config["model_type"].removeprefix("xlm-") + ".", self._file.keys()
-        self._names = {name.removeprefix(prefix): name for name in names}
+        self._names = {
+            ".".join(_PARTS.get(part, part) for part in name.removeprefix(prefix).split(".")): name
+            for name in names
+        }
         if any(self._file.get_slice(name).get_dtype() == "BF16" for name in names):
             importlib.import_module("ml_dtypes")  # which gives NumPy that type, in half a second
         self.used: dict[str, Array] = {}
@@ -97,11 +113,6 @@ class _Block:
             a, b = (weights[f"{prefix}layer_scale{n}.lambda1"] for n in (1, 2))
             mix, down = (mix[0] * a[:, None], mix[1] * a), (down[0] * b[:, None], down[1] * b)
         joined = tuple(np.concatenate(parts) for parts in zip(*qkv, strict=True))
-        width = config["hidden_size"]
-        shapes = [joined[0].shape, mix[0].shape, up[0].shape[1:], down[0].shape, first[0].shape]
-        # The loops check no bounds, and the file may be anyone's.
-        if shapes != [(3 * width, width), (width, width), (width,), up[0].shape[::-1], (width,)]:
-            raise ValueError(f"the weights of {prefix[:-1]} do not have the shapes of config.json")
         self._layers = [Linear(w, bias, precision) for w, bias in (joined, mix, up, down)]
         self._norms = np.array([first, second])
 
@@ -169,32 +180,12 @@ class _Texts(_Transformer):
     """As sentence-transformers runs a transformer, its pooling, and perhaps a normalisation."""
 
     def __init__(self, files: Files, weights: _Weights) -> None:
-        from tokenizers import Tokenizer
-
         super().__init__(weights, "embeddings.LayerNorm")
-        modules = files.json("modules.json")
-        kinds = [module["type"].rpartition(".")[2] for module in modules]
-        pooling, own = ["mean"], files.json("sentence_bert_config.json") if modules else {}
-        if kinds[:2] == ["Transformer", "Pooling"] and not modules[0]["path"]:
-            given = files.json(f"{modules[1]['path']}/config.json")
-            old = [_POOLING.get(key) for key in given if "pooling_mode_" in key and given[key]]
-            pooling, kinds = np.ravel(given.get("pooling_mode", old)).tolist(), kinds[2:]
-        if (
-            kinds not in ([], ["Normalize"])
-            or pooling not in (["mean"], ["cls"])
-            or (modules and any(map(files.json("config_sentence_transformers.json").get, _EXTRAS)))
-            or any(map(own.get, ("do_lower_case", "processing_kwargs")))
-            or not (path := files.path("tokenizer.json"))
-        ):
-            raise Unsupported("its pooling, prompt or tokenizer has no integer code")
-        self._takes_first, self._normalises = pooling == ["cls"], bool(kinds)
-        self._tokenizer = Tokenizer.from_file(str(path))
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-
+        self._takes_first, self._normalises, longest = _modules(files)
+        self._tokenizer, usual = _tokenizer(files)
         config, kind = weights.config, weights.config["model_type"]
         self._words = weights["embeddings.word_embeddings.weight"]
-        first = 0 if kind == "bert" else config.get("pad_token_id", 1) + 1
+        first = config.get("pad_token_id", 1) + 1 if "roberta" in kind else 2 * (kind == "mpnet")
         self._positions = weights["embeddings.position_embeddings.weight"][first:]
         if kind == "mpnet":
             table = weights["encoder.relative_attention_bias.weight"]
@@ -202,14 +193,12 @@ class _Texts(_Transformer):
             self._by_distance = np.ascontiguousarray(
                 table[buckets].reshape(len(buckets), len(self._by_distance)).T
             )
-        else:
-            self._positions = (
-                self._positions + weights["embeddings.token_type_embeddings.weight"][0]
-            )
-        usual = files.json("tokenizer_config.json").get("model_max_length", math.inf)
-        self.window = int(min(len(self._positions), own.get("max_seq_length") or usual))
+        elif kind != "distilbert":
+            types = weights["embeddings.token_type_embeddings.weight"]
+            self._positions = self._positions + types[0]
+        self.window = int(min(len(self._positions), longest or usual))
         reading = self._tokenizer.get_vocab(), [list(map(int, ids)) for ids in self.tokens(PROBES)]
-        self.settings = [pooling, self._normalises, self.window, *reading]
+        self.settings = [self._takes_first, self._normalises, self.window, *reading]
 
     def tokens(self, texts: list[str]) -> list[Sequence[int]]:
         chunks = (
@@ -259,6 +248,49 @@ class _Images(_Transformer):
             sequences.append(np.concatenate([self._first, x]))
         states = self._states(np.concatenate(sequences), [len(x) for x in sequences])
         return np.array([_unit(layer_norm(own[:1], *self._norm)[0]) for own in states])
+
+
+def _modules(files: Files) -> tuple[bool, bool, int | None]:
+    """Whether a vector is the first token's, whether it is normalised, and the longest text."""
+    if not (modules := files.json("modules.json")):
+        return False, False, None
+    kinds = [re.sub(r"^sentence_transformers\..*\.", "", module["type"]) for module in modules]
+    if kinds[:2] != ["Transformer", "Pooling"] or kinds[2:] not in ([], ["Normalize"]):
+        raise Unsupported("one of its modules has no integer code")
+    given = files.json(f"{modules[1]['path']}/config.json")
+    old = [_POOLING.get(key) for key in given if "pooling_mode_" in key and given[key]]
+    pooling = np.ravel(given.get("pooling_mode", old)).tolist()
+    own = files.json("sentence_bert_config.json")
+    unusual = {key for key, value in own.items() if value and value != _PLAIN.get(key)}
+    if (
+        pooling not in (["mean"], ["cls"])
+        or modules[0]["path"]
+        or not own  # it may then have an older name
+        or unusual - {"max_seq_length"}
+        or any(map(files.json("config_sentence_transformers.json").get, _EXTRAS))
+    ):
+        raise Unsupported("its pooling, its prompt or another setting has no integer code")
+    return pooling == ["cls"], len(kinds) == 3, own.get("max_seq_length")
+
+
+def _tokenizer(files: Files) -> tuple[Any, float]:
+    """It, and the longest text that it is meant for."""
+    from tokenizers import Tokenizer
+
+    if not (path := files.path("tokenizer.json")):
+        raise Unsupported("it has no tokenizer.json, which the integer code needs")
+    tokenizer, given = Tokenizer.from_file(str(path)), files.json("tokenizer_config.json")
+    for key, part, name in (
+        ("do_lower_case", tokenizer.normalizer, "lowercase"),
+        ("strip_accents", tokenizer.normalizer, "strip_accents"),
+        ("tokenize_chinese_chars", tokenizer.normalizer, "handle_chinese_chars"),
+        ("add_prefix_space", tokenizer.pre_tokenizer, "add_prefix_space"),
+    ):
+        if key in given and getattr(part, name, given[key]) != given[key]:
+            raise Unsupported(f"its tokenizer's two files disagree on {key}")
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer, given.get("model_max_length", math.inf)
 
 
 def _unit(row: Array) -> Array:

@@ -3,6 +3,9 @@
 A float product's last bits depend on its shape. So a CPU takes one piece at a time. A GPU takes a
 fixed number of pieces of one size, so that nothing is padded, and a piece's own size sets every
 shape. It takes one at a time too, at any size where public probes show that company matters.
+
+Probes are not enough for a CPU. Its loops round their last few entries in another way, which shows
+in some texts only: a model can pass its probes, and yet other texts depend on their place.
 """
 
 import math
@@ -40,9 +43,14 @@ def _pretrained(make: Callable[..., Any], files: Files, needed: list[str], **opt
     return make(files.name, **options).float()
 
 
-def _weights(network: Any) -> Iterator[Array]:
-    """A pooler is not run, and is made up at random where a file has none."""
-    return (w.numpy(force=True) for name, w in network.named_parameters() if "pooler." not in name)
+def _weights(network: Any) -> Iterator[tuple[str, Array]]:
+    """With a batch norm's statistics. Of a name, only the layers' numbers outlast a new version.
+
+    A pooler is not run, and is made up at random where a file has none.
+    """
+    for name, w in network.state_dict().items():
+        if w.is_floating_point() and "pooler." not in name:
+            yield ".".join(filter(str.isdigit, name.split("."))), w.numpy(force=True)
 
 
 class _Batched(Model):
@@ -66,11 +74,14 @@ class _Batched(Model):
                 yield batch, self._vectors(filled)[: len(batch)]
 
     def _ignores_company(self, size: int) -> bool:
-        probe, other, *_ = self._probes(size)
-        if not probe.size == other.size == size:
+        probes = (self._probes(size) * _GPU_BATCH)[:_GPU_BATCH]
+        # A mixture of experts routes tokens, so the other texts decide the shapes of its products.
+        has_experts = any("experts" in name for name, _ in self._network.named_modules())
+        if has_experts or any(probe.size != size for probe in probes):
             return False
-        copies = self._vectors([probe] * _GPU_BATCH)
-        return bool((copies == self._vectors([other] * (_GPU_BATCH - 1) + [probe])[-1]).all())
+        order = [(2 * place + 2) % _GPU_BATCH for place in range(_GPU_BATCH)]
+        moved = self._vectors([probes[place] for place in order])
+        return bool((moved == self._vectors(probes)[order]).all())
 
     def _probes(self, size: int) -> list[Any]:
         raise NotImplementedError
@@ -93,7 +104,7 @@ class _Texts(_Batched):
         self.width = len(network.encode("a", show_progress_bar=False))
         if not cuts:
             config = getattr(getattr(network[0], "auto_model", None), "config", None)
-            modules = [(type(m).__name__, _pooling(m)) for m in network]
+            modules = [*map(_settings, network), self.width]
             reading = network.tokenizer.get_vocab(), self.tokens(PROBES), str(self.window)
             self.sha256 = fingerprint(
                 _weights(network), vars(config) if config else {}, modules, *reading
@@ -106,8 +117,8 @@ class _Texts(_Batched):
         return [prepare([prompt + text])["input_ids"].flatten().tolist() for text in texts]
 
     def _probes(self, size: int) -> list[Window]:
-        words = size - len(self.tokens([""])[0])
-        texts = [" ".join([word] * words) for word in ("a", "the")]
+        shape = _GPU_BATCH, max(size - len(self.tokens([""])[0]), 0)
+        texts = list(map(" ".join, np.random.RandomState(0).choice(list("abcdefgh"), shape)))
         return list(map(Window, texts, self.tokens(texts)))
 
     def _vectors(self, pieces: list[Window]) -> Array:
@@ -115,9 +126,11 @@ class _Texts(_Batched):
         return self._network.encode(texts, batch_size=len(texts), show_progress_bar=False)
 
 
-def _pooling(module: Any) -> str | None:
+def _settings(module: Any) -> list[Any]:
     old = getattr(module, "get_pooling_mode_str", lambda: None)  # before version 6
-    return getattr(module, "pooling_mode", None) or old()
+    pooling = getattr(module, "pooling_mode", None) or old()
+    activation = type(getattr(module, "activation_function", None)).__name__
+    return [type(module).__name__, pooling, getattr(module, "include_prompt", True), activation]
 
 
 class _Images(_Batched):

@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from safetensors import SafetensorError
 
-from refimpl.dispatch import Array
+from refimpl.dispatch import Array, load_backend
 
 PRECISIONS = ("int8", "int16", "float32")
 PROBES = [
@@ -23,11 +23,13 @@ PROBES = [
     "What's the weather in São Paulo tomorrow",
     "She has had a dry cough since March; no fever.",
     "Please cancel order #48213 and refund £19.99!",
-    "great film, would watch again",
+    "A great film, would watch again",
     "The court dismissed the appeal (see section 12).",
     "Python raises a KeyError when I import the module",
 ]
 """Public texts, on which a model is tried. They are part of its hash."""
+_NETWORK: tuple[str, ...] = ("model_type", "num_attention_heads", "n_heads", "pad_token_id")
+_NETWORK += ("hidden_act", "hidden_activation", "activation", "layer_norm_eps", "rms_norm_eps")
 
 
 class Unsupported(ValueError):
@@ -66,10 +68,15 @@ class Files:
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self.is_local = name, Path(name).is_dir()
-        if not self.is_local and (Path(name).is_absolute() or name.startswith(".")):
+        if not self.is_local and (Path(name).is_absolute() or name.startswith((".", "~"))):
             raise ValueError("there is no such folder")
         self.revision = None if self.is_local else revision
-        self.repository = name if "/" in name else f"sentence-transformers/{name}"
+        self.repository = name
+        # A name with no owner is sentence-transformers' own, or an old one like bert-base-uncased.
+        if not (self.is_local or "/" in name or isinstance(self.cached("config.json"), str)):
+            with suppress(OSError):
+                if Files(usual := f"sentence-transformers/{name}", revision).path("modules.json"):
+                    self.repository = usual
 
     def path(self, file: str) -> Path | None:
         if self.is_local:
@@ -84,7 +91,8 @@ class Files:
                 answers = (getattr(e, "response", None) for e in (error, error.__cause__))
                 is_absent = any(getattr(answer, "status_code", 0) == 404 for answer in answers)
                 if not is_absent and not constants.HF_HUB_OFFLINE:
-                    raise
+                    cause = error.__cause__ or error
+                    raise OSError(f"it is no folder, and the hub gave no {file}: {cause}") from None
         if not isinstance(found, str):
             return None
         self.revision = self.revision or Path(found).parents[file.count("/")].name
@@ -136,15 +144,22 @@ def load(files: Files, precision: str | None, device: str | None, cuts: bool = F
                 stamps.append((path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
     key = files.name, files.revision, tuple(stamps), device, cuts
     if (model := _loaded.get((key, precision))) is None:
-        if precision != "float32" and (precision or not _uses_gpu(device)):
-            with suppress(*() if precision else (Unsupported,)):
-                model = importlib.import_module("refimpl_cpu.transformer").load(files, precision)
-        model = model or importlib.import_module("refimpl_torch.embedding").load(
-            files, device, cuts
-        )
+        model = _loaded_afresh(files, precision, device, cuts)
         _loaded[key, precision] = _loaded[key, model.precision] = model
         _recent.append(model)
     return model
+
+
+def _loaded_afresh(files: Files, precision: str | None, device: str | None, cuts: bool) -> Any:
+    if precision != "float32" and (precision or not _uses_gpu(device)):
+        try:
+            if not load_backend("numpy").has_cpu_kernels():
+                raise Unsupported("the integer code needs numba")
+            return importlib.import_module("refimpl_cpu.transformer").load(files, precision)
+        except Unsupported:
+            if precision:
+                raise
+    return importlib.import_module("refimpl_torch.embedding").load(files, device, cuts)
 
 
 def _uses_gpu(device: str | None) -> bool:
@@ -158,13 +173,15 @@ def _uses_gpu(device: str | None) -> bool:
         return False
 
 
-def fingerprint(weights: Iterable[Array], config: dict[str, Any], *settings: Any) -> str:
-    """A hash of values, not of files or names, so that a copy that was saved again has it too."""
+def fingerprint(
+    weights: Iterable[tuple[str, Array]], config: dict[str, Any], *settings: Any
+) -> str:
+    """A hash of named values, not of files, so that a copy that was saved again has it too."""
     digests = sorted(
-        hashlib.sha256(np.ascontiguousarray(w, "<f4").data).hexdigest() for w in weights
+        (name, hashlib.sha256(np.ascontiguousarray(w, "<f4").data).hexdigest())
+        for name, w in weights
     )
-    keys = "model_type", "num_attention_heads", "hidden_act", "layer_norm_eps"
-    network = [config.get(key) for key in keys]
+    network = [config.get(key) for key in _NETWORK]
     return hashlib.sha256(
         json.dumps([digests, network, settings], sort_keys=True).encode()
     ).hexdigest()

@@ -43,6 +43,7 @@ def text_model(folder, kind="bert", **options):
     tokenizer = transformers.BertTokenizerFast.from_pretrained(folder, model_max_length=48)
     tokenizer.save_pretrained(folder)
     sizes = {"vocab_size": 12, "intermediate_size": 50, "max_position_embeddings": 50, **SIZES}
+    sizes["hidden_dim"] = 50
     return save(folder, transformers.AutoConfig.for_model(kind, pad_token_id=1, **sizes), **options)
 
 
@@ -84,7 +85,7 @@ def test_a_real_model_gives_the_same_bits_in_any_company(name, precision):
     assert cosines.mean() > {"int8": 0.98, "int16": 0.9999}[precision]
 
 
-@pytest.mark.parametrize("kind", ["bert", "roberta", "mpnet", "electra"])
+@pytest.mark.parametrize("kind", ["bert", "roberta", "mpnet", "distilbert", "electra"])
 def test_the_vectors_are_those_of_sentence_transformers(tmp_path, kind):
     folder = text_model(tmp_path, kind, dtype=torch.bfloat16)
     expected = SentenceTransformer(folder, device="cpu").float().encode(TEXTS)
@@ -94,6 +95,66 @@ def test_the_vectors_are_those_of_sentence_transformers(tmp_path, kind):
     if kind != "electra":
         assert_allclose(Embedder(folder, precision="int16")(TEXTS), expected, atol=2e-3)
         assert_allclose(Embedder(folder, precision="int8")(TEXTS), expected, atol=0.1)
+
+
+def change(path, **values):
+    path.write_text(json.dumps(json.loads(path.read_text()) | values))
+
+
+@pytest.fixture(scope="module")
+def pooled(bert, tmp_path_factory):
+    SentenceTransformer(bert).save(folder := str(tmp_path_factory.mktemp("pooled")))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("file", "values"),
+    [
+        ("1_Pooling/config.json", {"pooling_mode": "cls"}),
+        ("1_Pooling/config.json", {"pooling_mode": "max"}),
+        ("tokenizer_config.json", {"do_lower_case": False}),
+        ("sentence_bert_config.json", {"config_args": {"num_hidden_layers": 1}}),
+        ("config_sentence_transformers.json", {"truncate_dim": 5}),
+        ("config.json", {"hidden_act": "relu"}),
+    ],
+)
+def test_a_setting_is_followed_and_is_in_the_hash(pooled, tmp_path, file, values):
+    change((folder := shutil.copytree(pooled, tmp_path / "copy")) / file, **values)
+    texts = ["a B c", "H h"]
+    expected = SentenceTransformer(str(folder), device="cpu").encode(texts)
+    assert_allclose(Embedder(folder, device="cpu")(texts), expected, atol=0.1)
+    with pytest.raises(ValueError, match="other weights"):
+        Embedder(folder, record=Embedder(pooled, precision="float32").fit().record_).fit()
+
+
+@pytest.mark.parametrize("precision", ["int16", "float32"])
+def test_the_hash_covers_the_order_of_layers(bert, tmp_path, precision):
+    model = transformers.AutoModel.from_pretrained(bert)
+    model.encoder.layer = model.encoder.layer[::-1]
+    model.save_pretrained(folder := shutil.copytree(bert, tmp_path / "copy"))
+    with pytest.raises(ValueError, match="other weights"):
+        Embedder(folder, record=Embedder(bert, precision=precision).fit().record_).fit()
+
+
+def test_the_hash_covers_a_batch_norms_statistics(tmp_path):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
+    record = Embedder(save(tmp_path, config)).fit().record_
+    model = transformers.AutoModel.from_pretrained(tmp_path).train()
+    model(torch.rand(2, 3, 8, 8))
+    model.save_pretrained(copy := tmp_path / "copy")
+    with pytest.raises(ValueError, match="other weights"):
+        Embedder(copy, record=record).fit()
+
+
+@pytest.mark.parametrize("repository", ["tiny", "sentence-transformers--tiny"])
+def test_a_name_needs_no_owner(pooled, tmp_path, monkeypatch, repository):
+    shutil.copytree(pooled, (cached := tmp_path / f"models--{repository}") / "snapshots/abc")
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("abc")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    vectors = [Embedder(name, precision="int16")(TEXTS[:2]) for name in ("tiny", pooled)]
+    assert_array_equal(*vectors)
 
 
 def test_a_model_with_outliers_does_not_get_int8(bert, tmp_path, monkeypatch):
