@@ -255,6 +255,7 @@ def _train_on_store(args: argparse.Namespace, estimator: Any) -> None:
             estimator.columns = declarations(args.columns)
         estimator.embedder = sources.embedder_for(head_of(store), args)
         request = request_for(head_of(store), replace(sources.request(args), label=label))
+        request = replace(request, as_table=False, widths=())  # examples hold numbers only
         examples = args.public and read_examples(args.public, request, None, classes)
         model = store.train_private(estimator, public=examples, start=args.start)
     (entry,) = store.certificate_.private_models

@@ -158,6 +158,8 @@ def new_private_model(
         private.budget = StoreBudget(budget, private_models(state.ledger))
     encoding, more = head_of(model).encoding, {} if start is None else {"start": start}
     x = rows.x if encoding is None else matrix.table_of(rows.cells, encoding.schema)
+    if encoding is not None and start is not None:
+        private.columns = {**(start.columns or {}), **private.columns}
     people = None if by_row else rows.names("group")
     private.fit(x, model.classes_[rows.labels], people, public=public, **more)
     if hasattr(model, "feature_names_in_"):

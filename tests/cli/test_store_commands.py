@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -284,3 +285,61 @@ def test_kills_among_eight_processes_lose_nothing_and_overspend_nothing(kills, t
     tally = json.loads(subprocess.check_output([sys.executable, script, str(kills)], cwd=tmp_path))
     assert tally["killed"] >= kills
     assert tally["paid for"] == tally["shares"]
+
+
+def write_tickets(name, first, count):
+    rng = np.random.default_rng(first)
+    debt, plan = rng.lognormal(9, 1, count), rng.choice(["free", "paid", ""], count)
+    columns = {
+        "ticket": [f"t-{n}" for n in range(first, first + count)],
+        "customer": [f"c-{n // 2}" for n in range(first, first + count)],
+        "debt": debt,
+        "plan": plan,
+        "left": np.where((debt > 8000) & (plan == "free"), "yes", "no"),
+    }
+    frame = pd.DataFrame(columns)
+    if name.endswith("jsonl"):
+        frame.to_json(name, orient="records", lines=True)
+    else:
+        getattr(frame, f"to_{name.split('.')[1]}")(name, index=False)
+    return columns["left"]
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet", "jsonl"])
+def test_a_table_of_rows_and_people_from_the_first_file_to_the_audit(run, form):
+    write_tickets(f"first.{form}", 0, 1000)
+    labels = write_tickets(f"more.{form}", 1000, 100)
+    Path("leaving.csv").write_text("customer,why\nc-7,asked\n")
+    run("keygen -o key")
+    flags = "--label left --classes no,yes --id ticket --group customer --seed 0 --sign key"
+    assert run(f"train first.{form} --removable {flags} -o shop --json")["encoding_share"] > 0
+    run(f"add shop more.{form} --sign key")
+    run("train shop --epsilon 3 --sign key -o before")
+    run("forget shop c-7 --skip-unknown --sign key", 1)
+    assert "--group" in run.err
+    assert run("forget shop t-1001 --sign key --json")["private_epsilon"] > 6
+    assert run("forget shop --group --ids leaving.csv --sign key --json")["unit"] == "group"
+    assert run("lookup shop --group c-500 --json")["rows"] == 1
+    run("lookup shop --group c-7 -o c-7.json")
+    run("train shop --epsilon 3 --columns plan=free,paid --seed 0 --sign key -o after")
+    run("train shop --epsilon 3 --start before --sign key -o heir")
+    check = "--certificate c-7.json --public-key key.pub"
+    assert "never saw them" in run(f"verify after {check}")
+    assert "hides them at epsilon 3 " in run(f"verify heir {check}")
+    run(f"verify before {check}", 1)
+    assert "from before the erasure" in run.err
+    assert run(f"verify shop {check} --json")["erasure_epsilon"] == [1]
+    for model in ("shop", "after"):
+        assert np.mean(np.array(run(f"predict {model} more.{form}").split()) == labels) > 0.8
+
+
+def test_a_store_whose_ids_are_people_takes_rows_with_ids_of_their_own(run):
+    np.savez("day.npz", X=np.eye(2, 4), y=["x", "y"], who=["ann", "bo"], ticket=["t-1", "t-2"])
+    run("add store day.npz --id who --group ticket", 1)
+    assert "no groups yet" in run.err
+    run("add store day.npz --id ticket --group who")
+    np.savez("day.npz", X=np.eye(1, 4, 2), y=["z"], who=["ann"], ticket=["t-3"])
+    run("add store day.npz")
+    assert run("lookup store --group ann --json")["rows"] == 3
+    run("forget store --group ann")
+    assert refimpl.load("store").ids_[-2:] == ["29", "t-2"]
