@@ -62,6 +62,7 @@ SECTIONS = {
     "published-sound": "published.table.sound",
     "audit-gaussian": "oracle.audit_gaussian",
     "audit-training": "oracle.audit_training",
+    "oracle-fits": "oracle.audit_fits",
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

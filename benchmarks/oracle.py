@@ -18,6 +18,7 @@ from refimpl.testing import Audit, assert_conforms, audit, check, conformance, r
 from refimpl.testing.subjects import SUBJECTS
 from tests.testing.correct import CORRECT, home_backend
 from tests.testing.faults import FAULTS
+from tests.testing.whole_fits import FITS
 from tests.testing.worst_case import audit_method, noise_times
 
 
@@ -74,6 +75,18 @@ def audit_training(setup: Setup) -> None:
         row([method, *_bounds(found), " and ".join(_bounds(faulty))])
 
 
+def audit_fits(setup: Setup) -> None:
+    columns = ["fit", "runs", "ε claimed", "ε found", "μ claimed", "μ found"]
+    heading("Whole fits", [*columns, "ε and μ found with a quarter of the noise"])
+    for name, make in FITS.items():
+        fit = make()
+        claim, found = fit.claim(), fit.audit()
+        with noise_times(0.25):
+            faulty = fit.audit()
+        sound = (f"{x:.2f}" for x in (claim.epsilon, found.epsilon, claim.mu, found.mu))
+        row([name, fit.runs, *sound, f"{faulty.epsilon:.2f} and {faulty.mu:.2f}"])
+
+
 def _bounds(found: Audit) -> list[str]:
     return [f"{found.epsilon:.2f}", f"{found.epsilon_if_gaussian:.2f}"]
 
@@ -88,6 +101,7 @@ def _seconds(subject: str, backend: str) -> float:
         "fc_sanitizer": fc_sanitizer.Sanitizer,
         "linear_regression_sanitizer": linear_regression_sanitizer.Sanitizer,
         "encoder": refimpl.PrivacyEncoder,
+        "noise_layer": refimpl.NoiseLayer,
     }
     start = time.perf_counter()
     assert_conforms(subject, classes.get(subject) or getattr(reference, subject), backend=backend)
