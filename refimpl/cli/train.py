@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -270,7 +271,9 @@ def _train_on_store(args: argparse.Namespace, estimator: Any) -> None:
 def _prepare(args: argparse.Namespace, model: Any, *data: Path) -> None:
     """Open the budget, and make sure of the output before anything is spent."""
     model.budget = options.budget(args, paying_for=args.output)
-    examples = [args.public, *shards(args.public)] if args.public else []
+    examples = [args.public] if args.public else []
+    with suppress(ValueError):  # a folder of images has no shards, and reading names other faults
+        examples += shards(args.public) if args.public else []
     lists = filter(os.path.isfile, [*(args.classes or ()), *(args.columns or ())])
     container.require_writable(args.output, *data, *examples, *lists)
     if args.checkpoint:

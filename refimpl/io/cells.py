@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -67,7 +68,7 @@ class Cells:
         return replace(
             self,
             origin=replace(self.origin, numbers=self.origin.numbers[span]),
-            stored=lambda i: self.stored(i)[span],
+            stored=cache(lambda i: self.stored(i)[span]),
             x=None if self.x is None else self.x[span],
         )
 

@@ -95,7 +95,8 @@ def shards(path: Path, plain_text: bool = False) -> list[Path]:
             for file in (_data_files(match, plain_text) if match.is_dir() else [match])
         ]
     if not found:
-        raise ValueError(f"{path} holds or matches no data file ({', '.join(SUFFIXES)})")
+        kinds = ", ".join(SUFFIXES)
+        raise ValueError(f"{path} holds or matches no data file ({kinds}); images need --images")
     found = sorted(set(found), key=natural)
     _require_no_log(found)
     formats = {SUFFIXES.get(suffix(file)): file.name for file in reversed(found)}

@@ -78,6 +78,14 @@ def test_a_list_gives_the_folders_model_and_may_name_people(run):
     assert "line 14: there is no image" in run.err
 
 
+def test_public_examples_may_be_a_folder_too(run):
+    for kind, colour in ("red", [250, 90, 1]), ("blue", [1, 90, 250]):
+        Path("public", kind).mkdir(parents=True)
+        Path("public", kind, "1.png").write_bytes(bytes(colour))
+    facts = run(f"train photos {PRIVATE} --epsilon 0.5 --public public -o m --json")
+    assert facts["public_examples"] == 2
+
+
 def test_a_store_forgets_and_adds_images_by_their_paths(run):
     run("train photos --images --removable -o store")
     assert run("forget store red/3.png --json")["ids"] == ["red/3.png"]
