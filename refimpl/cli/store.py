@@ -119,8 +119,8 @@ def forget(args: argparse.Namespace) -> None:
         if held.isdisjoint(names):  # whoever repeats a request may never have seen its certificate
             for earlier in certificates_of(names, ledger, unit):
                 _show_certificate(args, earlier)
-        request = {"ids" if args.group is None else "groups": names}
-        model.forget(**request, **options.given(args, ("exact", "skip_unknown", "row_numbers")))
+        request = options.given(args, ("exact", "skip_unknown", "row_numbers"))
+        model.forget(**request | {"ids" if args.group is None else "groups": names})
         if not names and model.ledger_ == ledger:  # such a request only takes out an empty class
             raise argparse.ArgumentError(None, "name the ids to forget, or a file with --ids")
         for name in names:

@@ -49,10 +49,10 @@ def _verdict(found: dict[str, Any]) -> str:
     why = "it was built on a model from before the erasure"
     if found["came_back"]:
         why = f"{', '.join(map(repr, found['came_back']))} came back before it was trained"
+    gaps = "; that does not hold against whoever knows a seed" if found["seeded"] else ""
+    gaps += "" if found["classes_public"] else "; that does not cover the list of classes"
     return (
-        f"hides {whom} at epsilon {found['epsilon']:.6g} and delta {found['delta']:g}: {why}"
-        + "; that does not hold against whoever knows a seed" * found["seeded"]
-        + "; that does not cover the list of classes" * (not found["classes_public"])
+        f"hides {whom} at epsilon {found['epsilon']:.6g} and delta {found['delta']:g}: {why}" + gaps
     )
 
 

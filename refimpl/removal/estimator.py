@@ -210,7 +210,7 @@ class RemovableClassifier(CertifiedModel):
                     x = tables.read(X, x.schema, partial(raw.embedded, embedder=embedder))
                 table, keeps_radius = as_table(x), self.radius is not None
                 encoding, guarantee = tabular.encoding_of(
-                    table, self.columns, names, people, guarantee, keeps_radius, key
+                    x, self.columns, names, people, guarantee, keeps_radius, key
                 )
                 stand_in = np.broadcast_to(np.float32(0), (len(table), encoding.width))
                 require_room(stand_in, len(classes), guarantee)

@@ -53,7 +53,7 @@ class Retained:
         """Takes ownership of the arrays."""
         table = row_digests(x if cells is None else cells, labels, ids, groups)
         live, shared = np.ones(len(ids), dtype=bool), _shared(ids) | _shared(groups or [])
-        return cls(x, labels, [*ids], table, live, shared, groups and [*groups], cells)
+        return cls(x, labels, [*ids], table, live, shared, [*groups] if groups else None, cells)
 
     @property
     def count(self) -> int:
@@ -103,7 +103,7 @@ class Retained:
             x=matrix.stacked(old.x, new.x),
             cells=None if old.cells is None else np.concatenate([old.cells, new.cells]),
             ids=[*ids],
-            groups=groups and [*groups],
+            groups=[*groups] if groups else None,
             shared=_shared(ids) | _shared(groups or []),
             **arrays,
         )

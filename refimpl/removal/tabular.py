@@ -140,7 +140,7 @@ def as_matrix(X: Any, x: Table | Array) -> Array:
 
 
 def encoding_of(
-    table: Table,
+    x: Table | Array,
     columns: Any,
     ids: list[Id],
     groups: list[Id] | None,
@@ -149,7 +149,7 @@ def encoding_of(
     key: NoiseKey,
 ) -> tuple[Encoding, Guarantee]:
     """The declared encoding, or else a released one and the guarantee that pays for it."""
-    known = declarations(columns, table.schema)
+    known = declarations(columns, (table := as_table(x)).schema)
     if len(known) == table.shape[1]:
         return Encoding.declared(table.schema, columns), guarantee
     guarantee = with_encoding(guarantee, keeps_radius)
@@ -161,12 +161,15 @@ def encoding_of(
     rows: Any = _People(table, ids if groups is None else list(map(person, groups)))
     released = release_encoding(rows, accountant, table.schema, known)
     assert released is not None
-    found = [own if own.name in known else _widened(own) for own in released.columns]
+    shared = _SHARED if isinstance(x, Table) else 0  # a matrix has no categories
+    found = [own if own.name in known else _widened(own, shared) for own in released.columns]
     return Encoding.weighted(found, even_shares(found)), guarantee
 
 
-def _widened(column: Column) -> Column:
+def _widened(column: Column, shared: int) -> Column:
     """Features cost a store no noise, so it also has some for what the release could not see."""
     if not column.knots and not column.hashes and not column.shared:
-        return replace(column, knots=_ANY_SIZE, empty=True, shared=_SHARED)
-    return replace(column, empty=True, shared=column.shared and max(column.shared, _SHARED))
+        return replace(column, knots=_ANY_SIZE, empty=True, shared=shared)
+    return replace(
+        column, empty=True, shared=max(column.shared, shared) if column.shared and shared else 0
+    )

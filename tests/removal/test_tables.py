@@ -131,6 +131,9 @@ def test_unlike_units_make_a_table_and_vectors_stay_vectors():
     model = RemovableClassifier(random_state=0).fit(wine[::2], kinds[::2])
     assert model.encoding_
     assert model.score(wine[1::2], kinds[1::2]) > 0.85
+    pytest.importorskip("onnx")
+    refimpl.export_onnx(model, "wine.onnx")
+    assert "learnt about the table's columns" in " ".join(refimpl.explain("wine.onnx").split())
     (iris, species), (digits, labels) = load_iris(return_X_y=True), load_digits(return_X_y=True)
     for x, y in (normalize(wine), kinds), (iris, species), (digits[:200], labels[:200]):
         for X in (x, pd.DataFrame(x).add_prefix("f")):
