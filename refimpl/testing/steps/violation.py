@@ -92,7 +92,8 @@ def find_violation(
         The claim. The runs that a verdict takes grow as e^ε, so test at an ε of about 1.
     runs
         How many to make, unless a violation is found first. By default there are 300,000, or
-        100,000 on a given pair, and more while `safe` needs them or a pair looks suspect.
+        100,000 on a given pair, and more while `safe` needs them or a pair looks suspect. A search
+        makes three times as many if the output takes more than two forms, such as lengths.
     seconds
         If they pass first, the report is inconclusive.
     draws
@@ -222,7 +223,10 @@ class _Privacy(Search):
                 return
             while (power := Power(bet)).share < HALF and self.calls < _MOST_RUNS:
                 self._advance(leader, max(min(power.needed() - bet.runs, bet.runs), bet.runs // 20))
-            if self.calls >= _MOST_RUNS or not (bet.is_suspect or bet.promise > _PROMISING):
+            # Outputs of many forms split the runs among them, so each event is rarer.
+            has_forms = not given and len(np.unique(bet.held[-1].forms)) > 2
+            is_open = bet.is_suspect or bet.promise > _PROMISING
+            if self.calls >= _MOST_RUNS or not (is_open or (has_forms and total == _USUAL_SEARCH)):
                 return
             total = 3 * self.calls
 
