@@ -184,7 +184,7 @@ class _Tapping(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is nn.functional.linear and len(args) > 1 and id(args[1]) in self.layers:
-            vector, weight, *bias = *args, *kwargs.values()
+            vector, weight, bias = args[0], args[1], args[2] if args[2:] else kwargs.get("bias")
             if (
                 vector.dtype is torch.float32
                 and vector.numel() == weight.shape[1]
@@ -194,7 +194,7 @@ class _Tapping(TorchFunctionMode):
                 name, shared, tap = self.layers.pop(id(weight))
                 self.inputs[name] = vector.detach().clone()  # the model may change it in place
                 output = func(vector, shared) + tap
-                return output if not bias or bias[0] is None else output + bias[0]
+                return output if bias is None else output + bias
         output = func(*args, **kwargs)
         if func is torch.embedding:
             return _held(output, *args, **kwargs)
