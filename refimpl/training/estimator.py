@@ -22,8 +22,9 @@ from refimpl.removal.certificate import Certificate, VerificationError
 from refimpl.removal.provenance import Exposure, Provenance
 from refimpl.removal.signatures import PublicKey
 from refimpl.training.evaluation import PrivateScoreMixin
-from refimpl.training.fit import FitResult, FitSettings, Folder, run
+from refimpl.training.fit import FitResult, Folder, run
 from refimpl.training.report import PrivacyReport
+from refimpl.training.settings import FitSettings
 from refimpl.training.start import Start
 
 KIND = "PrivateClassifier"
