@@ -17,7 +17,7 @@ from refimpl.algorithms.descent_to_delete import (
     solve_cold,
     solve_warm,
 )
-from refimpl.dispatch import Array, Backend, constant, hand_over, sharding_of
+from refimpl.dispatch import Array, Backend, constant, hand_over, load_backend, sharding_of
 from refimpl.dispatch.uploads import without_mesh
 from refimpl.inputs.sparse import is_wide
 from refimpl.mechanisms.keys import NoiseKey
@@ -53,14 +53,18 @@ class Solved:
 
 @contextmanager
 def computing(like: Array, name: str | None) -> Iterator[Backend]:
-    """The backend of that name, or else that of `like`, at full precision."""
+    """The backend of that name, or else that of `like`, at full precision.
+
+    As in a private fit, NumPy stands in for any that would compute in the CPU's memory.
+    """
     # The solver's state outlives the call, and the next may have another mesh set.
     with (
         dispatch.computing(like, name) as backend,
         without_mesh(like),
         backend.placement.without_mesh(),
     ):
-        yield backend
+        is_on_cpu = backend.shares_cpu_kernels(_beside(like, backend))
+        yield load_backend("numpy") if is_on_cpu else backend
 
 
 def solve_request(
@@ -130,9 +134,7 @@ def objective_on(
             columns,
         )
     require_room(x, classes, guarantee)
-    if (sharded := sharding_of(like)) is not None:  # the solver runs on one device
-        _, like = sharded.shards()[0]
-    beside = hand_over(like[:1, :1], backend)
+    beside = _beside(like, backend)
     objective = layout.objective_of(x, rows.labels, beside, loss, guarantee.l2_reg, classes, c)
     if may_sum and layout.keeps_sums(loss, x.shape[0], w.shape[1], classes):
         sums = [objective.sums_of(part, classes) for part in objective.parts]
@@ -169,6 +171,13 @@ def require_room(x: Array, classes: int, guarantee: Guarantee) -> None:
     elif loss == "logistic":
         work += 40 * classes**2 + 48 * rows * classes * (layout.LOGIT_COST * classes <= width)
     _require_bytes(x, classes, held + max(work, usefulness.needed(x, classes)))
+
+
+def _beside(like: Array, backend: Backend) -> Array:
+    """A small array of `backend`, on the one device that the solver uses."""
+    if (sharded := sharding_of(like)) is not None:
+        _, like = sharded.shards()[0]
+    return hand_over(like[:1, :1], backend)
 
 
 def _require_bytes(x: Array, classes: int, size: float) -> None:

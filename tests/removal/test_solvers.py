@@ -66,6 +66,7 @@ def test_every_body_of_minimise_reaches_the_radius(library, unit_blobs, loss):
     assert distance_bound(x, y, w, loss, 1e-4, c[y]) <= 1e-5
 
 
+@pytest.mark.usefixtures("device_code")
 @pytest.mark.parametrize("backend", ["numpy", "torch"])
 @pytest.mark.parametrize(
     ("loss", "rows", "width", "classes"),
@@ -87,6 +88,19 @@ def test_each_model_is_within_its_radius(unit_blobs, backend, loss, rows, width,
     for request in ([rows - 1], range(0, rows - 1, 20)):
         model.forget(request)
     assert distance_to_optimum(model, x, y) <= 1e-4 * (1 / 16 + 1 / 50)
+
+
+@pytest.mark.parametrize("backend", ["torch", "jax"])
+def test_on_a_cpu_every_backend_gives_numpys_bits(unit_blobs, backend):
+    pytest.importorskip(backend)
+    x, y = unit_blobs(200, 40)
+    models = [
+        RemovableClassifier(epsilon=NO_NOISE, classes=range(3), random_state=0, backend=name)
+        for name in (backend, "numpy")
+    ]
+    for model in models:
+        model.fit(x.astype(np.float64), y).forget(7)
+    assert models[0].coef_.tobytes() == models[1].coef_.tobytes()
 
 
 def test_threads_share_the_parts_and_leave_the_limits_as_they_were(unit_blobs):

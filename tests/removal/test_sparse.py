@@ -73,6 +73,17 @@ def test_wide_rows_are_never_made_dense(tmp_path):
     assert model.train_private(PrivateClassifier(epsilon=8, steps=5)).score(x, y) > 0.6
 
 
+def test_the_file_holds_the_rows_as_if_the_forgotten_one_had_never_come(tmp_path):
+    (x, y), kept = words(), np.delete(np.arange(90), 5)
+    model = RemovableClassifier(classes=range(3)).fit(x, y, ids=range(90))
+    model.forget(5)
+    model.save(tmp_path / "forgot")
+    model.fit(x.tocsr()[kept], y[kept], ids=kept, overwrite=True).save(tmp_path / "never")
+    forgot, never = (container.read(tmp_path / name).tensors for name in ("forgot", "never"))
+    differing = {name for name in forgot if forgot[name].tobytes() != never[name].tobytes()}
+    assert differing == {"coef", "intercept", "ledger", "secret"}
+
+
 def test_a_forgotten_row_leaves_no_entry_and_a_moved_entry_shows(tmp_path):
     x, y = words()
     x, model = x.tocsr(), RemovableClassifier().fit(x, y)

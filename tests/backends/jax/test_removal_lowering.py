@@ -51,6 +51,7 @@ def factorisations(code):
 
 
 @pytest.mark.parametrize("loss", ["logistic", "squared"])
+@pytest.mark.usefixtures("device_code")
 def test_fit_forget_and_verify_need_no_lu(blobs, loss):
     def work():
         model = RemovableClassifier(loss, l2_reg=0.1, backend="jax")
