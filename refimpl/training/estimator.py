@@ -134,7 +134,7 @@ class PrivateModel(LinearModel):
         classes = found.survey.classes if is_classifier(self) else None
         self._adopt(classes, found.layout, found.embedder, found.encoding)
         self.privacy_report_, self._declared = found.report, settings.columns
-        vars(self).pop("provenance_", None)
+        self.__dict__.pop("provenance_", None)
         _warn_of_large_delta(found.report, found.fewest_people)
         return found
 
