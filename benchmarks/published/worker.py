@@ -46,7 +46,7 @@ def main(release: str, adapter: str, seeds: list[int], short: bool) -> None:
     module, function = adapter.split(".")
     search = getattr(import_module(f"benchmarks.published.{module}"), function)
     for seed in seeds:
-        lengths = [{"examples": 10}, {"examples": 300}, {"runs": 10_000}] if short else [{}] * 3
+        lengths = [{"examples": 10}, {"examples": 300}, {"runs": 20_000}] if short else [{}] * 3
         start = time.perf_counter()
         with contextlib.redirect_stdout(sys.stderr):
             report = search(Settings(*({"seed": seed, **length} for length in lengths)))

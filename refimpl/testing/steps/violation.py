@@ -43,7 +43,7 @@ from refimpl.testing.time_limit import DEFAULT_SECONDS, TimedOut
 
 _CLAIM = "keeps_epsilon_and_delta"
 _FIRST_ROUND = 1500
-_LEAST_SEARCH = 10_000
+_LEAST_SEARCH = 20_000
 """Fewer runs screen too few pairs to call anything safe."""
 _USUAL_SEARCH, _USUAL_TEST, _MOST_RUNS = 300_000, 100_000, 20_000_000
 """Where the caller names no runs: the least for a search and for a given pair, and the most."""

@@ -59,7 +59,7 @@ def test_the_literatures_mechanisms_are_judged_with_no_pair_given(name):
 
 
 @pytest.mark.thorough(runs=[500_000])
-@pytest.mark.parametrize("runs", [10_000, 500_000])
+@pytest.mark.parametrize("runs", [20_000, 500_000])
 @pytest.mark.parametrize("name", SCALED)
 def test_half_the_noise_is_never_safe_and_all_of_it_is_once_the_runs_suffice(name, runs):
     def scaled(share):
@@ -68,8 +68,8 @@ def test_half_the_noise_is_never_safe_and_all_of_it_is_once_the_runs_suffice(nam
         )
         return search(mechanism, runs=runs, draws="many")
 
-    assert scaled(0.5).verdict in ["unsafe", "inconclusive"][: 1 + (runs == 10_000)]
-    if runs > 10_000 or name == "Laplace sum":
+    assert scaled(0.5).verdict in ["unsafe", "inconclusive"][: 1 + (runs == 20_000)]
+    if runs > 20_000 or name == "Laplace sum":
         assert "19 times in 20" in (report := scaled(1)).power
         assert report.ok
 
@@ -137,7 +137,7 @@ def test_the_clock_can_only_make_it_inconclusive(monkeypatch):
     def timed(pace, seconds):
         ticks = itertools.count()
         monkeypatch.setattr("time.monotonic", lambda: pace * next(ticks))
-        return search(SOUND_MECHANISMS["Laplace"], runs=10_000, seconds=seconds, timeout=1e9)
+        return search(SOUND_MECHANISMS["Laplace"], runs=20_000, seconds=seconds, timeout=1e9)
 
     assert str(timed(1e-9, 60)) == str(report := timed(1e-3, 60))
     assert report.verdict == "safe"
@@ -248,7 +248,7 @@ def test_broken_code_gives_a_report(f, reason):
 
 @pytest.mark.parametrize("answer", [{}, [], "withheld"])
 def test_a_mechanism_may_withhold_everything(answer):
-    assert find_violation(lambda x: answer, UNIT, 1, 0, runs=10_000, **UNTIMED).ok
+    assert find_violation(lambda x: answer, UNIT, 1, 0, runs=20_000, **UNTIMED).ok
 
 
 @pytest.mark.parametrize("output", [[0.5], [0.5, math.nan]])
@@ -282,13 +282,13 @@ def test_the_search_keeps_to_its_runs_and_its_seconds(monkeypatch):
         calls.append(len(x))
         return rng.normal()
 
-    assert find_violation(noise, UNIT, 1, 0, runs=10_000, **UNTIMED).ok
-    assert 9500 < len(calls) <= 10_000
+    assert find_violation(noise, UNIT, 1, 0, runs=20_000, **UNTIMED).ok
+    assert 19_000 < len(calls) <= 20_000
     assert set(calls) >= set(range(1, 9))
     assert max(calls) >= 64
     calls.clear()
     monkeypatch.setattr("time.monotonic", lambda: 0.02 * len(calls))  # a slow mechanism
-    assert "runs=10_000" in find_violation(noise, UNIT, 1, 0).not_run[CLAIM]
+    assert "runs=21_000" in find_violation(noise, UNIT, 1, 0).not_run[CLAIM]
     assert 50 < 0.02 * len(calls) <= 60.1
 
 
