@@ -19,6 +19,7 @@ from refimpl.dispatch import Array
 from refimpl.embedding import images, texts
 from refimpl.embedding.models import PROBES, Files, Model, Unsupported, fingerprint
 from refimpl_common.threads import Threads
+from refimpl_cpu.backend import BACKEND
 from refimpl_cpu.compiler import INSTRUCTIONS
 from refimpl_cpu.layers import Linear, attention, gelu, layer_norm
 
@@ -54,6 +55,8 @@ _PLAIN = {
 
 
 def load(files: Files, precision: str | None) -> Model:
+    if not BACKEND.has_cpu_kernels():
+        raise Unsupported("the integer code needs numba")
     weights = _Weights(files)
     model: _Transformer = (_Images if files.are_for_images() else _Texts)(files, weights)
     model.round_weights(weights, precision or "int16")

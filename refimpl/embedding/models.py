@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from safetensors import SafetensorError
 
-from refimpl.dispatch import Array, load_backend
+from refimpl.dispatch import Array
 
 PRECISIONS = ("int8", "int16", "float32")
 PROBES = [
@@ -153,10 +153,8 @@ def load(files: Files, precision: str | None, device: str | None, cuts: bool = F
 def _loaded_afresh(files: Files, precision: str | None, device: str | None, cuts: bool) -> Any:
     if precision != "float32" and (precision or not _uses_gpu(device)):
         try:
-            if not load_backend("numpy").has_cpu_kernels():
-                raise Unsupported("the integer code needs numba")
             return importlib.import_module("refimpl_cpu.transformer").load(files, precision)
-        except Unsupported:
+        except (Unsupported, ImportError):  # numba may not support this Python
             if precision:
                 raise
     return importlib.import_module("refimpl_torch.embedding").load(files, device, cuts)
