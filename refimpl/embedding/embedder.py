@@ -131,6 +131,11 @@ class Embedder:
         given = (f"{k}={v!r}" for k, v in self.get_params().items() if v is not defaults[k])
         return f"Embedder({', '.join(given)})"
 
+    def __copy__(self) -> Self:
+        """It shares the loaded model, which a pickle leaves out."""
+        vars(other := type(self)()).update(vars(self))
+        return other
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_model": None}
 

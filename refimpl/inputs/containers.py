@@ -101,8 +101,9 @@ def as_matrix(X: Any, first_row: int, one_dtype: bool) -> Array:
 def raw_text(where: str) -> ValueError:
     """It does not quote the text, which is private and would end up in logs."""
     return ValueError(
-        f"{where} holds text, not numbers; train with embedder=refimpl.Embedder(), or "
-        "embed it first with a public model and pass the vectors"
+        f"{where} holds text, not numbers. A model with embedder=refimpl.Embedder() takes one list "
+        "or column of strings, or the columns of a table that text= names; or else embed it first "
+        "with a public model, and pass the vectors"
     )
 
 

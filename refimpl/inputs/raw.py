@@ -76,14 +76,27 @@ def embedded(x: Any, embedder: Embedder | None) -> Any:
     return vectors
 
 
+def fingerprint(x: Any) -> int:
+    """Of a batch of texts or images, within this process."""
+    items = x if is_list(x) or len(np.shape(x)) > 2 else np.asarray(x).ravel()
+    return hash(tuple(map(_content, items)))
+
+
 def require_record(embedder: Embedder | None, width: int) -> None:
     """A fit on ready vectors records its embedder too, which must give their width."""
-    if embedder is None or hasattr(embedder, "record_"):
+    if embedder is None or embedder.record is not None:  # a model's own, which need not be at hand
         return
-    if (own := len(embedder.fit().get_feature_names_out())) != width:
+    if not hasattr(embedder, "record_"):
+        embedder.fit()
+    if (own := len(embedder.get_feature_names_out())) != width:
         raise ValueError(
             f"X has width {width}, but the embedder {name_of(embedder.record_)} gives {own}"
         )
+
+
+def _content(item: Any) -> bytes | str:
+    is_image = _is_picture(item) or len(getattr(item, "shape", ())) > 1
+    return np.asarray(item).tobytes() if is_image else str(item)
 
 
 def _is_picture(item: Any) -> bool:

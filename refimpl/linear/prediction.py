@@ -150,10 +150,12 @@ class Head:
 
         With `quickly`, a row's last bits may depend on how many there are.
         """
-        if self.embedder is not None and not (self.encoding and self.encoding.schema.texts):
-            X = raw.embedded(X, self.embedder)
         if self.encoding is not None:
+            X = X if self.encoding.schema.texts else raw.embedded(X, self.embedder)
             return self._encoded(X, self.encoding, quickly)
+        if (x := raw.embedded(X, self.embedder)) is not X:  # which has no names to check
+            self._require_width(x.shape[1], self.width)
+            return x
         x = X if is_plain(X) else containers.matrix(X, first_row)
         self.check_layout(X, x)
         return x

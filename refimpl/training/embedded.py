@@ -48,15 +48,18 @@ def rows_to_score(head: Head, given: Batch, **rules: Any) -> CheckedBatches:
 
 
 def once(embedder: Embedder, keeps: bool) -> Callable[[Any, int], Any]:
-    """For `CheckedBatches`. If it `keeps` a batch's vectors, later passes get them again."""
-    kept: dict[tuple[int, int], Array] = {}
+    """For `CheckedBatches`. If it `keeps` a batch's vectors, later passes get them again.
+
+    A batch that has changed is embedded anew, so that the fit sees the change and refuses it.
+    """
+    kept: dict[int, tuple[Array, int]] = {}
 
     def prepare(x: Any, first_row: int) -> Any:
         if not (keeps and raw.is_raw(x)):
             return raw.embedded(x, embedder)
-        if (place := (first_row, len(x))) not in kept:
-            kept[place] = raw.embedded(x, embedder)
-        return kept[place]
+        if first_row not in kept or kept[first_row][1] != raw.fingerprint(x):
+            kept[first_row] = raw.embedded(x, embedder), raw.fingerprint(x)
+        return kept[first_row][0]
 
     return prepare
 
@@ -74,13 +77,17 @@ def columns_once(embedder: Embedder, keeps: bool) -> Callable[[list[str]], Array
     return embed
 
 
-def share(embedder: Embedder, width: int, workers: ProcessGroup) -> None:
-    """After the first pass, every worker has one record. One that had no rows takes another's."""
+def share(embedder: Embedder, width: int | None, workers: ProcessGroup) -> None:
+    """After the first pass, every worker has one record. One that had no rows takes another's.
+
+    `width` is that of the rows, unless they are a table's.
+    """
     records = workers.gather(getattr(embedder, "record_", None))
     with workers.together():
         if any(records) and not hasattr(embedder, "record_"):
             embedder.set_params(record=next(filter(None, records)))
-        raw.require_record(embedder, width)
+        if width is not None:
+            raw.require_record(embedder, width)
     record = embedder.record_
     workers.agree(embedder=record if isinstance(record, str) else {**record, "name": None})
 

@@ -182,7 +182,7 @@ class _Fit:
         """The embedder, the examples and the order of the classes, alike on every worker."""
         settings, survey, workers = self.settings, self.survey, self.workers
         if self.embedder is not None:
-            embedded.share(self.embedder, survey.width, workers)
+            embedded.share(self.embedder, None if settings.has_text else survey.width, workers)
             is_named = settings.class_names and survey.form["labels"] == "strings"
             names = self.classes if is_named and settings.method == "auto" else None
             self.public = embedded.examples(

@@ -16,7 +16,10 @@ from sklearn.model_selection import cross_val_predict
 import refimpl
 from refimpl import Embedder, PrivateClassifier, PrivateRegressor, RemovableClassifier, container
 from tests.embedding.test_embedder import image_model, text_model
+from tests.workers.common import weights
+from tests.workers.launch import two_processes
 
+SAMPLES = Path(__file__).parents[1] / "samples"
 CLASSES = ["a_b", "g_h"]
 _RANDOM = np.random.default_rng(0)
 TEXTS = [" ".join(_RANDOM.choice([*("abc", "fgh")[i % 2]], 5)) for i in range(60)]
@@ -109,6 +112,15 @@ def test_a_stream_is_embedded_once(bert, model, embedded, scratch):
     assert scores[0].accuracy == scores[1].accuracy
 
 
+def test_a_stream_that_is_shuffled_away_from_its_labels_is_refused(bert):
+    def shuffled():
+        texts = _RANDOM.permutation(TEXTS)
+        return [texts[:30], texts[30:]]
+
+    with pytest.raises(ValueError, match="changed between two passes"):
+        private(bert).fit(shuffled, LABELS)
+
+
 def test_cheap_refusals_come_before_embedding(bert, model, embedded):
     wrong, kept = [*LABELS[:-1], "typo"], store(bert).fit(TEXTS, LABELS, ids=range(60))
     embedded.clear()
@@ -133,8 +145,45 @@ def test_texts_need_an_embedder_and_vectors_its_width(bert, vectors):
     for make in (private, store):
         with pytest.raises(ValueError, match="embedder="):
             make(None).fit(TEXTS, LABELS)
-        with pytest.raises(ValueError, match=r"width 35, but the embedder .* gives 36"):
-            make(bert).fit(vectors[:, 1:], LABELS)
+        for embedder in (bert, Embedder(bert).fit()):
+            with pytest.raises(ValueError, match=r"width 35, but the embedder .* gives 36"):
+                make(embedder).fit(vectors[:, 1:], LABELS)
+
+
+def test_a_model_of_named_vectors_takes_texts(bert, vectors):
+    model = store(bert).fit(pd.DataFrame(vectors).add_prefix("e"), LABELS)
+    assert model.score(TEXTS, LABELS) > 0.9
+
+
+def test_a_fit_does_not_load_a_loaded_embedder_again(bert):
+    embedder = Embedder(shutil.copytree(bert, "gone")).fit()
+    shutil.rmtree("gone")
+    assert private(embedder).fit(TEXTS, LABELS).score(TEXTS, LABELS) > 0.9
+
+
+def test_the_sample_keeps_its_embedders_record_under_its_signature():
+    model = refimpl.load(SAMPLES / "removable_embedder_export_v3.safetensors")
+    model.check_records()
+    assert model.embedder_.record_ == {
+        "name": "an/embedder",
+        "revision": "1" * 40,
+        "input": "texts",
+        "sha256": "2" * 64,
+        "precision": "int16",
+    }
+    assert model.predict(np.eye(2)).tolist() == CLASSES
+
+
+@pytest.mark.thorough
+def test_workers_share_one_embedder(bert, other, model, tmp_path):
+    given = {"embedders": [bert, other], "texts": TEXTS, "labels": LABELS}
+    Path("given.json").write_text(json.dumps(given))
+    assert two_processes("tests.workers.torch_embedder", tmp_path) == [0, 0]
+    for rank in range(2):
+        found = json.loads(Path(f"{rank}.json").read_text())
+        expected = [weights(model), model.embedder_.record_]
+        assert found["halves"] == found["idle"] == expected
+        assert "embedder" in found["other weights"]
 
 
 @pytest.mark.parametrize("make", [private, store, lambda name: PrivateRegressor(20, embedder=name)])
