@@ -147,6 +147,7 @@ def test_forgetting_nothing_changes_nothing(data, loss, mechanism, seed):
 @few
 @each_loss
 @pytest.mark.parametrize("mechanism", ["measured", "guo"])
+@pytest.mark.usefixtures("device_code")
 @pytest.mark.thorough(library=["jax cpu"], loss=["logistic"])  # it compiles for half a minute
 @given(seed=seeds, gone=requests)
 def test_backends_agree_under_one_seed(library, data, loss, mechanism, seed, gone):

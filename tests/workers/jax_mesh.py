@@ -130,6 +130,7 @@ def test_a_fit_on_batches_gives_replicated_weights(model):
     assert_matches(fitted.coef_, model.coef_, REPLICATED, atol=1e-3 * abs(model.coef_).max())
 
 
+@pytest.mark.usefixtures("device_code")
 def test_a_removable_model_keeps_replicated_weights():
     def fit(*columns):
         settings = {"l2_reg": 0.1, "classes": range(3), "random_state": 0}
