@@ -7,6 +7,7 @@ Python's integers, with no tolerance.
 
 from collections import defaultdict
 from fractions import Fraction
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -48,14 +49,15 @@ def bounded_shifts(report, first, second):
     return moved
 
 
-def shifts(library, model, x, y, person, grouped):
+def shifts(library, model, x, y, person, grouped, **options):
     """For each release, how far removing the last `person` rows moves it, over its sensitivity."""
     groups = np.minimum(np.arange(len(y)), len(y) - person) if grouped else None
-    first = observe(library, model, x, y, groups)
+    first = observe(library, model, x, y, groups, **options)
     report, coef = model.privacy_report_, library.host(model.coef_)
     intercept = library.host(model.intercept_)
     keep = slice(len(y) - person)
-    second = observe(library, model, x[keep], y[keep], groups[keep] if grouped else None, first)
+    rest = x[keep], y[keep], groups[keep] if grouped else None
+    second = observe(library, model, *rest, first, **options)
 
     # The model and the report are functions of the noisy outputs alone.
     assert model.privacy_report_ == report
@@ -133,11 +135,14 @@ FITS = {
     "plain": {},
     "public examples and class weights": {"class_weight": "balanced"},
     "several labels": {},
+    "a start": {},
+    "a start, and several labels": {},
 }
 
 
 @on_the_reference
 @pytest.mark.filterwarnings("ignore:by their noisy counts")
+@pytest.mark.thorough(kind=["a start, and several labels"])
 @pytest.mark.parametrize("kind", FITS)
 @settings(max_examples=settings.default.max_examples // 10)
 @given(
@@ -154,7 +159,7 @@ def test_a_person_anywhere_moves_each_sum_by_at_most_its_bound(
     others = np.repeat(np.arange(1, 13), rng.choice(SIZES[:-2], 12))
     groups = rng.permutation(np.concatenate([others, np.zeros(size or 1, int)]))
     x, y = blobs(len(groups), WIDTH, CLASSES, seed)
-    if kind == "several labels":
+    if "several labels" in kind:
         y = (rng.random((len(x), CLASSES)) < 0.4).astype(int)
     person = groups == 0
     if alike:  # which makes their sum as long as it can be
@@ -163,6 +168,9 @@ def test_a_person_anywhere_moves_each_sum_by_at_most_its_bound(
         epsilon, classes=range(CLASSES), random_state=seed, steps=2, **FITS[kind]
     )
     public = {"public": blobs(9, WIDTH, CLASSES, seed)} if "public" in kind else {}
+    if "start" in kind:
+        earlier = PrivateClassifier(1e5, classes=range(CLASSES), random_state=seed, steps=2)
+        public["start"] = earlier.fit(x, y, groups if size else None)
     first = observe(library, model, x, y, groups if size else None, **public)
     rest = x[~person], y[~person], groups[~person] if size else None
     second = observe(library, model, *rest, first, **public)
@@ -239,6 +247,19 @@ def test_nor_does_a_regressors_or_its_scores(library, blobs, data, epsilon, pers
         assert repr(model.private_score(*rest, epsilon=epsilon)) == repr(score)
     mu = calibrate_mu(epsilon, score.delta)
     bounded_shifts(SimpleNamespace(releases=score.releases, mu=mu), first, second)
+
+
+@pytest.mark.parametrize("offset", [0, 100], ids=["vectors", "a table"])
+@pytest.mark.parametrize("kind", ["classes", "two classes", "several labels", "a number"])
+def test_a_start_is_judged_within_the_sensitivities_too(blobs, kind, offset):
+    x, y = blobs(20 * ROWS, 5 * WIDTH if offset else 128, CLASSES, offset=offset)
+    several = np.eye(CLASSES, dtype=bool)[y] | (np.arange(len(y)) % 9 == 0)[:, None]
+    y = {"two classes": y % 2, "several labels": several, "a number": x[:, 0]}.get(kind, y)
+    classes = range(2 if kind == "two classes" else CLASSES)
+    make = PrivateRegressor if kind == "a number" else partial(PrivateClassifier, classes=classes)
+    start = make(300, random_state=0).fit(x, y)
+    moved = shifts(AS_GIVEN, make(30, random_state=0), x, y, 1, grouped=False, start=start)
+    assert max(moved["error sizes" if kind == "a number" else "hits by class"]) > 0.95
 
 
 def test_a_hostile_row_reaches_a_regressors_sensitivities(blobs):

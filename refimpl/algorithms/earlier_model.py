@@ -36,6 +36,7 @@ HIT_NOISE  = 0.02, 0.1   # wanted in the share of hits: of all the rows, and of 
 TELLING    = 0.4         # the noise in a class's share of hits, from which it is not worth asking
 DOUBT      = 2.0         # the standard deviations of evidence that it takes to distrust a strength
 WORTH      = 0.7         # the signal that hits at even odds bear out, or as many times today's
+CALIBRATED = 200         # the strength at which a fit's own calibration counts for half
 # fmt: on
 
 
@@ -48,9 +49,10 @@ class Earlier(NamedTuple):
     """For each class, and 0 for a new one. Only μ, if the fit left no count."""
     is_counted: bool
     """If not, its people are taken to be today's, and its logits have no known scale."""
+    scale: float
+    odds: Array
+    """Its calibration: the factor on the logits, and what it added. See `Handover`."""
     link: Array | None = None
-    radius: float = 1.0
-    """A regressor's, as the link is."""
 
     def strength_with(self, people: float) -> Array:
         return self.strength * (1 if self.is_counted else people)
@@ -64,6 +66,14 @@ def in_frame(earlier: Earlier, sums: RowSums, spread: float, usual_size: float) 
         w = solve_psd(sums.whitener[None], w[None], 0.0)[0]
     size = math.sqrt(np.mean(w[earlier.strength > 0] ** 2)) if earlier.strength.any() else 0
     return w if earlier.is_counted or not size else w * (usual_size / size)
+
+
+def steadied(
+    earlier: Earlier, kept: Array, strength: float, scale: float, odds: Array
+) -> tuple[float, Array]:
+    """A fit's calibration, which gives way to the earlier one if the fit is of little strength."""
+    old = kept**2 * earlier.is_counted / (1 + (strength / CALIBRATED) ** 2)
+    return scale * (earlier.scale / scale) ** float(old.mean()), odds + old * (earlier.odds - odds)
 
 
 def release_own_strength(rows: Rows, accountant: Accountant) -> float:

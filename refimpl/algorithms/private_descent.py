@@ -62,7 +62,7 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from refimpl.algorithms import calibration
-from refimpl.algorithms.earlier_model import Earlier, in_frame, release_strength
+from refimpl.algorithms.earlier_model import Earlier, in_frame, release_strength, steadied
 from refimpl.algorithms.rows import ROW_NORM, Rows, RowSums, refuse_huge_noise
 from refimpl.dispatch import Array, compiled, constant, to_host
 from refimpl.linear.algebra import eigh, product
@@ -159,8 +159,9 @@ class Head(NamedTuple):
     """For each class, whether it is known to be too small to learn."""
     used_start: bool
     strength: Array
-    """For a later fit: each class's, and the `scale` and `shift` that followed the descent."""
+    """For a later fit: each class's. The logits are scale · z + odds + the class weights' shift."""
     scale: float
+    odds: Array
     shift: Array
 
 
@@ -174,7 +175,8 @@ def fit(rows: Rows, accountant: Accountant, options: Options, method: Method | N
     recounted = count_share == CLOSE_SHARE
     sums, spread = release_centre(rows, accountant, people, options.public_mean, recounted)
     is_binary = rows.classes == 2 and not (rows.multilabel or options.as_many)
-    shift, too_small = np.zeros(rows.classes), np.zeros(rows.classes, bool)
+    odds = shift = np.zeros(rows.classes)
+    too_small = np.zeros(rows.classes, bool)
     offsets, last_share = None, calibration.TEMPERATURE_SHARE
     if is_binary or rows.multilabel or options.class_weight is not None:
         noise = accountant.scale(1.0, CLASS_COUNT_SHARE)
@@ -183,19 +185,19 @@ def fit(rows: Rows, accountant: Accountant, options: Options, method: Method | N
     if options.class_weight is not None:
         shift, too_small = weight_shifts(rows, accountant, counts, options.class_weight)
     if rows.multilabel:
-        shift = release_label_odds(sums, accountant, people, counts)
-        offsets, last_share = constant(shift, rows.like), 0.0
+        odds = release_label_odds(sums, accountant, people, counts)
+        offsets, last_share = constant(odds, rows.like), 0.0
     if is_binary:
         offsets = constant(balancing(counts + 2 * noise, rows.grouped), rows.like)
         last_share = calibration.platt_share(accountant.mu, counts.min())
 
     sums = RowSums(rows, sums.centre, INTERCEPT * spread)
-    old = np.zeros(rows.classes)
+    old, own = np.zeros(rows.classes), people * accountant.mu
     if options.earlier is not None:
         signal = signal_of(people, rows.classes, rows.width, accountant.mu)
         signal *= GROUP_GAIN**rows.grouped
         old = release_strength(rows, sums, accountant, options.earlier, people, signal, is_binary)
-    strength, share = np.hypot(old, people * accountant.mu), accountant.remaining - last_share
+    strength, share = np.hypot(old, own), accountant.remaining - last_share
     plan = Plan(options, people, count_share, share, sums, offsets, spread, old / strength)
     descent = (method or descend)(rows, accountant, plan)
 
@@ -209,11 +211,13 @@ def fit(rows: Rows, accountant: Accountant, options: Options, method: Method | N
         middle = (w[1, -1] - w[0, -1]) * INTERCEPT
         offset = 0.0 if descent.offsets is None else float(np.diff(to_host(descent.offsets))[0])
         factor, lead = calibration.release_platt(*known, spread, middle, offset)
-        shift = shift + np.array([-lead, lead]) / 2
+        odds = np.array([-lead, lead]) / 2
     elif not rows.multilabel:
         factor = calibration.release_temperature(*known, coef, spread)
-    coef, intercept = coef * factor, intercept * factor + shift
-    return Head(coef, intercept, too_small, descent.used_start, strength, factor, shift)
+    if options.earlier is not None:
+        factor, odds = steadied(options.earlier, plan.kept, own, factor, odds)
+    coef, intercept = coef * factor, intercept * factor + (shift + odds)
+    return Head(coef, intercept, too_small, descent.used_start, strength, factor, odds, shift)
 
 
 def release_count(rows: Rows, accountant: Accountant, options: Options) -> tuple[float, float]:

@@ -102,6 +102,7 @@ class Regression(NamedTuple):
     strength: Array
     """For a later fit, as in a classifier's `Head`. The `scale` is the rows' radius."""
     scale: float
+    odds: Array = np.zeros(1)
     shift: Array = np.zeros(1)
 
 
@@ -157,7 +158,7 @@ def fit(rows: Rows, accountant: Accountant, options: Options) -> Regression:
     learns = signal > LEARNABLE and strength > 8 * LEARNABLE
 
     earlier, own = options.earlier, people * accountant.mu
-    radius, centre, spread = earlier.radius if earlier else 1.0, np.zeros(rows.width - 1), 1.0
+    radius, centre, spread = earlier.scale if earlier else 1.0, np.zeros(rows.width - 1), 1.0
     if learns:
         radius = TABLE_RADIUS if rows.tabular else release_radius(rows, accountant, people)
         sums, spread = release_centre(InUnits(rows, Units(radius)), accountant, people)

@@ -37,7 +37,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from refimpl.container import Contents
 from refimpl.inputs.ids import Id
-from refimpl.linear.head import hashed_names
+from refimpl.linear.head import hashed_names, head_of
 from refimpl.removal import signatures
 from refimpl.removal.audit import check_signer
 from refimpl.removal.certificate import (
@@ -186,7 +186,8 @@ class Provenance:
 
 def private_hash(model: Any) -> str:
     """It needs no salt, since the weights are private."""
-    return weights_hash(hashed_names(model), (model.coef_, model.intercept_))
+    head = head_of(model)
+    return weights_hash(hashed_names(model), (head.coef, head.intercept))
 
 
 def _link(model: Any) -> Link:

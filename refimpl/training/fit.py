@@ -348,8 +348,9 @@ class _Fit:
 
     def _report(self, head: Any) -> PrivacyReport:
         settings, target, start = self.settings, self.accountant.target, self.settings.start
-        strength, shift = head.strength[self.order].tolist(), head.shift[self.order].tolist()
-        own = Handover(strength, float(head.scale), shift, self.encoded_at or min(strength))
+        parts = head.strength, head.odds, head.shift
+        strength, odds, shift = (part[self.order].tolist() for part in parts)
+        own = Handover(strength, float(head.scale), odds, shift, self.encoded_at or min(strength))
         handover = Handover(**self.workers.gather(asdict(own))[0])
         is_listed = self.classes is not None or settings.numeric
         return PrivacyReport(

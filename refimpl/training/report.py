@@ -20,9 +20,10 @@ class Handover:
     strength: list[float]
     """For each class, the noisy people times μ, added in squares over the model's starts."""
     scale: float
+    odds: list[float]
     shift: list[float]
-    """Calibration and class weights made the logits `scale` · z + `shift`. A regressor's `scale`
-    is the radius of its rows.
+    """Calibration made the logits `scale` · z + `odds`, and class weights added `shift`. A
+    regressor's `scale` is the radius of its rows.
     """
     encoded_at: float
     """The strength of the one fit that released the encoding."""

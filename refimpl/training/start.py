@@ -46,9 +46,9 @@ class Start:
         head = head_of(model)
         coef, intercept = (np.array(to_host(a), np.float64) for a in (head.coef, head.intercept))
         head, report = replace(head, coef=coef, intercept=intercept), model.privacy_report_
-        parts = coef, intercept, *(astuple(report.handover) if report.handover else ())
-        if not all(np.isfinite(part).all() for part in parts):
-            raise ValueError("the start is damaged: some of its numbers are not finite")
+        parts = coef, intercept, *(astuple(left) if (left := report.handover) else ())
+        if not all(np.isfinite(part).all() for part in parts) or (left and left.scale <= 0):
+            raise ValueError("the start is damaged: some of its numbers are out of range")
         return cls(head, report, private_hash(model), declared_columns(model))
 
     def defaults(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -111,17 +111,20 @@ class Start:
         head, known = self.head, self.report.handover
         if (encoding is None) != (head.encoding is None):
             return None
-        left = known or Handover([self.report.mu], 1.0, [0.0], 0.0)
+        left = known or Handover([self.report.mu], 1.0, [0.0], [0.0], 0.0)
         coef, intercept = head.coef, head.intercept
         if head.classes is not None:
-            coef, intercept = coef / left.scale, (intercept - left.shift) / left.scale
+            coef, intercept = coef / left.scale, (intercept - left.odds - left.shift) / left.scale
         if encoding is not None and head.encoding is not None:
             coef = _recoded(coef, head.encoding, encoding)
-        places = self._places(classes)[np.argsort(order)]
-        is_known, strength = places >= 0, np.broadcast_to(left.strength, len(coef))
-        coef, intercept = coef[places] * is_known[:, None], intercept[places] * is_known
-        strength = strength[places] * is_known
-        return Earlier(coef, intercept, strength, known is not None, head.link, left.scale)
+        # The place −1, of a new class, has zeros.
+        places, parts = (
+            self._places(classes)[np.argsort(order)],
+            (intercept, left.strength, left.odds),
+        )
+        intercept, strength, odds = (np.append(np.resize(a, len(coef)), 0)[places] for a in parts)
+        coef = np.pad(coef, ((0, 1), (0, 0)))[places]
+        return Earlier(coef, intercept, strength, known is not None, left.scale, odds, head.link)
 
     def _places(self, classes: Array) -> Array:
         """Each class's row in the start's weights, or −1. A file may give a number as its name."""
