@@ -30,7 +30,7 @@ plugins:
 nav:
   - Tutorials:
       - index.md
-      - a-month.md
+      - a-year.md
   - How to:
       - training.md
       - tables.md
