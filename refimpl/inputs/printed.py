@@ -15,6 +15,7 @@ OTHER_SPARSE = r"^\{[^}]*\}/\d+$|^SparseVector\("
 FEWEST_BARE = 8
 """Without brackets, a few numbers may be a date, or one number with commas."""
 
+_NUMBER = re.compile(NUMBER)
 _PLAIN = r"[-+0-9.eE]+"
 _COMMA_NUMBER = r"[-+−]?\d+(?:,\d+)?(?:[eE][-+]?\d+)?"
 _CALLS = r"np\.\w+|tf\.Tensor|(?:Device|Wrapped)?[Aa]rray|tensor|matrix|(?:Dense|Half)?Vector"
@@ -32,7 +33,7 @@ _WRAPPING = "(?m)" + "|".join(
 
 def is_number(value: object) -> bool:
     if isinstance(value, str):
-        return bool(re.fullmatch(NUMBER, value.strip().replace(",", ".")))
+        return bool(_NUMBER.fullmatch(value.strip().replace(",", ".")))
     return isinstance(value, Number)
 
 
@@ -106,6 +107,8 @@ class NumberParser:
 
     def __init__(self, mark: str | None = None) -> None:
         self.mark = mark
+        self.has_commas = mark == ","
+        """Whether any cell has had a decimal comma, even in a column that `parse` never sees."""
         self.columns: list[int] = []
         """The features' positions in the file, once they are known, for a reader's shortcut."""
 
@@ -134,7 +137,7 @@ class NumberParser:
             thousands = pc.match_substring_regex(commas, r"^[-+]?[1-9]\d{0,2},\d{3}$")
             points = pc.sum(pc.match_substring(texts, "."), min_count=0).as_py()
             if len(commas) > points and not pc.all(thousands).as_py():
-                self.mark = ","
+                self.mark, self.has_commas = ",", True
             elif points:
                 self.mark = "."
         return self.mark

@@ -316,7 +316,7 @@ def _numbers(
     rows, width = len(origin.numbers), len(header.names)
     columns, mark = parser.columns, parser.mark  # once, since another thread may change them
     # The first point must be seen as text, since it settles the decimal mark.
-    if not (rows and columns) or mark == "," or (not (mark or as_table) and b"." in content):
+    if not (rows and columns) or parser.has_commas or (not (mark or as_table) and b"." in content):
         return None
     if is_number(header.names[columns[0]]) and header.text.encode() in content:
         return None

@@ -264,10 +264,12 @@ def read_text(path: Path) -> str:
 
 def filled_lines(path: Path, file: IO[bytes], encoding: str | None) -> Iterator[_Lines]:
     """Those that are not empty, without the spaces around them, a batch at a time."""
-    for lines in map(lines_of, read_passages(path, file, encoding)):
-        filled = ((number, text) for number, line in lines if (text := line.strip()))
-        while batch := dict(itertools.islice(filled, BATCH_ROWS)):
-            yield Origin(path, list(batch), "line"), list(batch.values())
+    for lines, content in read_passages(path, file, encoding):
+        texts = list(map(str.strip, content.decode().split("\n")))
+        numbers, texts = list(itertools.compress(lines, texts)), list(filter(None, texts))
+        for start in range(0, len(texts), BATCH_ROWS):
+            batch = slice(start, start + BATCH_ROWS)
+            yield Origin(path, numbers[batch], "line"), texts[batch]
 
 
 def reraise(error: OSError) -> None:

@@ -6,6 +6,7 @@ into 1000.0 and "2024-01-01" into a time. The standard library can leave every n
 
 import itertools
 import json
+import secrets
 from collections import Counter
 from collections.abc import Iterator
 from functools import cache, lru_cache
@@ -22,7 +23,8 @@ from refimpl.io.selection import Names, Origin, Selection
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 _LONGEST_PREFIX = 256
 """Of a nested field's name. Each field repeats it, so a longer one would cost quadratic time."""
-_CUT = "\0"
+_CUT = secrets.token_hex()
+"""Stands for a list that was cut out of a line. No cell can be mistaken for it."""
 
 
 class _Vector(str):
@@ -61,23 +63,22 @@ def read(path: Path, file: IO[bytes], selection: Selection) -> Iterator[Cells]:
                         f"{origin[row]}: column {name!r} holds lists, not ids, labels or text"
                         + SEVERAL * (name == label)
                     )
-        names = first | {name: None for layout in layouts for name in layout}
+        names = first | {name: None for layout, _ in layouts.most_common() for name in layout}
         first = first or names
         yield _cells(origin, list(names), records, layouts)
 
 
 def _flat_records(texts: list[str]) -> list[dict[str, Any]] | None:
     """As `_fields` gives them, but at one go, or None if one may need it."""
-    joined = "".join(texts)
-    # With one pair of braces a line and no list, no record nests.
-    if "[" in joined or not joined.count("{") == joined.count("}") == len(texts):
+    joined = "\n,".join(texts)  # No string may hold a line break, so none can run over two lines.
+    # With no list, and braces at the ends of each line alone, no record nests.
+    counts = {joined.count("{"), joined.count("}"), joined.count("}\n,{") + 1, len(texts)}
+    if "[" in joined or len(counts) > 1 or joined[0] + joined[-1] != "{}":
         return None
     try:
-        records, ends = zip(*map(_DECODER.raw_decode, texts), strict=True)
+        return list(_DECODER.decode(f"[{joined}]"))
     except ValueError:
         return None
-    is_whole = list(ends) == list(map(len, texts)) and set(map(type, records)) == {dict}
-    return list(records) if is_whole else None
 
 
 def _cells(
@@ -88,11 +89,10 @@ def _cells(
     @cache
     def column(i: int) -> pa.Array:
         texts = list(map(dict.get, records, itertools.repeat(names[i])))
-        if bool in set(map(type, texts)):
-            texts = [json.dumps(text) if isinstance(text, bool) else text for text in texts]
         try:
             return pa.array(texts, pa.string())
-        except UnicodeError:  # half of a surrogate pair, as where an emoji was cut
+        except (TypeError, UnicodeError):  # a boolean, or half of a surrogate pair
+            texts = [json.dumps(text) if isinstance(text, bool) else text for text in texts]
             return pa.array([text and text.encode(errors="replace") for text in texts], pa.string())
 
     return Cells(origin, names, column, typed=False, layouts=layouts, first_row=records[0])

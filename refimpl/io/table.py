@@ -11,32 +11,22 @@ import pyarrow as pa
 from refimpl import limits
 from refimpl.dispatch import Array
 from refimpl.inputs.ids import is_id_name, is_index_name, is_key_name
-from refimpl.inputs.printed import NUMBER, NumberParser, is_number, is_prose, vector_length
+from refimpl.inputs.printed import NumberParser, is_number, is_prose, vector_length
 from refimpl.inputs.sparse import is_scipy
 from refimpl.inputs.spelling import is_missing, label_key, meaning
-from refimpl.io.cells import (
-    Cells,
-    all_numbers,
-    holds_vector,
-    indicators,
-    is_text,
-    label_lists,
-    raw_cells,
-    require_brackets,
-    scalars,
-    targets,
-    vectors,
-)
+from refimpl.io.cells import Cells, indicators, is_text, label_lists
 from refimpl.io.files import partition
+from refimpl.io.numbers import require_only_vectors, scalars, starts_with_vector, targets, vectors
+from refimpl.io.raw_cells import all_numbers, raw_cells
 from refimpl.io.selection import Data, Names, Selection, flag_with, fold, listing
 
-_NAMED_VECTOR = rf"{NUMBER}(?:[,;|\s]+{NUMBER})+|\[.*\]|\{{.*|SparseVector.*"
 _ABOUT_A_ROW = re.compile(
     r"((first|last|full|sur|nick|file|author|screen) ?)?name|author|(tele)?phone( number)?"
     r"|(ip )?address|url|link|(file ?)?path|file|split"
     r"|text|sentence|body|content|document|message|title|description|utterance|query|review"
 )
 """Beside a text or a vector, such a column tells whose it is, or what it was made from."""
+_SPELLING = re.compile(r" (text|name|id|code|str|index)$")
 
 
 @dataclass
@@ -54,6 +44,10 @@ class _Roles:
     """Among them too, each with its width once that is known."""
     found: list[int] = field(default_factory=list)
     """The features that the selection does not name."""
+    is_beside: bool = False
+    """The other columns stand beside a text or a vector."""
+    is_named_alone: bool = False
+    """A table's only feature was named, so a few bare numbers in it are a vector."""
 
     @property
     def plain(self) -> list[int]:
@@ -83,9 +77,11 @@ def read_table(
         elif new := cells.names[seen:]:  # in JSON Lines
             if selection.by_row or selection.numbered:
                 selection.require_roles(cells.origin.path, new)
-            is_open = plain or (selection.as_table and selection.features is None)
-            if found and is_open and _without_role(new, selection):
-                raise cells.fault(0, seen, "first appears here or soon after; use --ignore")
+            takes_all = selection.rows and selection.as_table and selection.features is None
+            for name in selection.unclaimed(new) if takes_all or (found and plain) else ():
+                if not _is_left_out(name, selection, roles.is_beside):
+                    what = "first appears here or soon after; use --ignore, or --features"
+                    raise cells.fault(0, cells.names.index(name), what)
         data = _other_columns(cells, roles, selection, parser)
         if is_doubtful:  # Any batch may bring the label that the header holds.
             _check_header(cells, roles.found, roles.label, data.labels, selection)
@@ -160,17 +156,15 @@ def _with_features(
     for i, width in roles.vectors.items():
         columns[i] = x = vectors(cells, i, parser, width)
         roles.vectors[i] = x.shape[1]
-        if i in roles.found:
-            require_brackets(cells, i, x.shape[1])
+        if i in roles.found or (selection.as_table and not selection.widths):
+            require_only_vectors(cells, i, x.shape[1], roles.is_named_alone)
     if len(names) == 1 and not plain and not selection.widths:
         if roles.texts:
             return replace(data, texts=[text.strip() for text in cells.texts(*roles.texts)])
         return replace(data, x=x, vector_name=names[0])
     read = _undeclared(cells, roles, selection)
     columns = {i: x.toarray() if is_scipy(x) else x for i, x in columns.items()}
-    columns |= zip(
-        read, raw_cells(cells, read, parser, selection.dialect.decimal_comma), strict=True
-    )
+    columns |= raw_cells(cells, read, parser, selection.dialect.decimal_comma, roles.is_named_alone)
     ordered = (columns[i] if i in columns else cells.column(i) for i in roles.features)
     return replace(data, columns=tuple(ordered), feature_names=names or None)
 
@@ -209,8 +203,11 @@ def _roles(cells: Cells, selection: Selection) -> _Roles:
     if selection.as_table and selection.features is None:
         roles.texts = list(map(header.find, selection.texts))
         free = _free(cells, header, roles, selection)
-        roles.vectors = dict.fromkeys(i for i in free if _starts_with_vector(cells, i))
+        # A cell of a column that is left out is never checked, so it must decide nothing.
+        sure = (i for i in free if not _is_left_out(cells.names[i], selection, is_beside=True))
+        roles.is_beside = bool(roles.texts) or any(starts_with_vector(cells, i) for i in sure)
         roles.found = _found(cells, header, free, roles, selection)
+        roles.vectors = dict.fromkeys(i for i in roles.found if starts_with_vector(cells, i))
     elif not named or (selection.remembered and not all(map(header.matches, named))):
         free = _free(cells, header, roles, selection)
         if (vector := _only_vector(cells, free)) is not None:
@@ -221,6 +218,7 @@ def _roles(cells: Cells, selection: Selection) -> _Roles:
     if not roles.features:
         roles.features = list(dict.fromkeys(map(header.find, named)))
         roles.texts = list(map(header.find, selection.texts))
+        roles.is_named_alone = len(roles.features) == 1 and not selection.widths
         roles.vectors = _named_vectors(cells, roles, selection)
     if label in roles.features:
         role = "the text" if label in roles.texts else "a feature"
@@ -243,17 +241,13 @@ def _named_vectors(cells: Cells, roles: _Roles, selection: Selection) -> dict[in
     if selection.widths:
         widths = zip(roles.features, selection.widths, strict=True)
         return {i: width for i, width in widths if width and i not in roles.texts}
-    if others and len(roles.features) == 1 and not is_number(first := cells.first(*others)):
-        is_short = isinstance(first, str) and re.fullmatch(_NAMED_VECTOR, first.strip())
-        if is_short or not selection.as_table:
-            return dict.fromkeys(others)
-    return dict.fromkeys(i for i in others if selection.as_table and _starts_with_vector(cells, i))
-
-
-def _starts_with_vector(cells: Cells, i: int) -> bool:
-    """A typed file's lists of numbers are vectors even if the first is missing."""
-    kind = str(cells.stored(i).type) if cells.typed else ""
-    return bool(re.match(r"\w*list<(?!.*(string|struct))", kind)) or holds_vector(cells.first(i))
+    if selection.as_table:
+        return dict.fromkeys(
+            i for i in others if starts_with_vector(cells, i, roles.is_named_alone)
+        )
+    return dict.fromkeys(
+        i for i in others if roles.is_named_alone and not is_number(cells.first(i))
+    )
 
 
 def _only_vector(cells: Cells, free: list[int]) -> int | None:
@@ -281,35 +275,31 @@ def _found(
 ) -> list[int]:
     """The features among the `free` columns. The header alone decides: the values are private."""
     path, names = cells.origin.path, cells.names
-    is_beside = bool(roles.texts or roles.vectors)
     named = next((i for i in range(cells.folders, len(names)) if names[i]), len(names))
     if unnamed := [i for i in free if i > named and not names[i] and any(cells.spelled(i))]:
         raise ValueError(f"{path}: column number {unnamed[0] + 1} has values but no name")
-    left_out = {i for i in free if is_index_name(names[i]) and i not in roles.vectors}
-    if is_beside:
-        left_out |= {
-            i for i in free if i not in roles.vectors and _is_about_a_row(names[i], selection)
-        }
+    left_out = {i for i in free if _is_left_out(names[i], selection, roles.is_beside)}
     said = [names[i] for i in sorted(left_out) if names[i]]
     if said := [name for name in said if selection.for_fit or not is_key_name(name)]:
         _warn(f"left out of the features for their names: {listing(said)}; --features takes any")
-    if not (found := [header.find(names[i]) for i in free if i not in left_out]) and not is_beside:
+    if (
+        not (found := [header.find(names[i]) for i in free if i not in left_out])
+        and not roles.texts
+    ):
         raise ValueError(f"{path} has no feature columns")
     limits.check_width(str(path), len(found))
     return found
 
 
-def _without_role(names: list[str], selection: Selection) -> list[str]:
-    return [name for name in selection.unclaimed(names) if not is_index_name(name)]
-
-
-def _is_about_a_row(name: str, selection: Selection) -> bool:
+def _is_left_out(name: str, selection: Selection, is_beside: bool) -> bool:
     """`label_text` beside `label` is the answer in another spelling."""
-    stems = {
-        re.sub(r" (text|name|id|code|str|index)$", "", fold(n))
-        for n in (name, selection.label or "")
-    }
-    return len(stems) == 1 or bool(_ABOUT_A_ROW.fullmatch(fold(name)))
+    is_twin = bool(selection.label) and _stem(name) == _stem(selection.label or "")
+    is_about_a_row = is_beside and _ABOUT_A_ROW.fullmatch(fold(name))
+    return is_index_name(name) or is_twin or bool(is_about_a_row)
+
+
+def _stem(name: str) -> str:
+    return _SPELLING.sub("", fold(name))
 
 
 def _is_value(name: str) -> bool:

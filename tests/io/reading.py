@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import scipy.sparse
 
-from refimpl import PrivateClassifier, RemovableClassifier
+from refimpl import PrivateClassifier, PrivateRegressor, RemovableClassifier
 from refimpl.cli import main
 from refimpl.embedding import Embedder
 from refimpl.inputs import tables
@@ -75,9 +75,10 @@ def read_path(path, flags=LABELLED):
     model = next(p for p in path.parents if "*" not in str(p)) / "_model"
     with (
         mock.patch.object(PrivateClassifier, "fit", fit),
+        mock.patch.object(PrivateRegressor, "fit", fit),
         mock.patch.object(RemovableClassifier, "fit", fit),
     ):
-        usual = ["--classes", "from_labels", "--epsilon", "1", "-o"]
+        usual = ["--classes", "from_labels"] * ("--target" not in flags) + ["--epsilon", "1", "-o"]
         _, said = command("train", path, *usual, model, *shlex.split(flags))
     x, y, groups = zip(*batches, strict=True)
     return SimpleNamespace(

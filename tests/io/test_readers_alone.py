@@ -1,5 +1,6 @@
 """Each row is read by what it holds itself. Another row can at most have the file refused."""
 
+import contextlib
 import json
 import re
 from decimal import Decimal
@@ -65,6 +66,44 @@ def test_one_row_cannot_make_vectors_of_the_others_cells(tmp_path, content, feat
         read(tmp_path, content, LABELLED + " --features a" * bool(features))
 
 
+@pytest.mark.parametrize(
+    ("header", "odd", "usual", "flags"),
+    [
+        ("a;b", "[0, 10];1", "(10, 20];1", LABELLED),
+        ("a;b", "[0, 10];1", "1|2;1", f"{LABELLED} --features a --features b"),
+        ("a;b", "none;1", "1|2;1", f"{LABELLED} --features a"),
+        ("key;b", "none;1", "[1, 2];1", LABELLED),
+        ("title;body", "none;[3]", "[1, 2];[3]", LABELLED),
+        ("title;v", "none;[3]", "[1, 2];[3]", LABELLED),
+        ("a;v", "1,5;[1.5, 2]", "1,5;[1, 2]", LABELLED),
+        ("a;b", "1,5;3.5", "1,5;3", "--target b"),
+    ],
+)
+def test_an_odd_first_row_is_refused_or_changes_no_other(tmp_path, header, odd, usual, flags):
+    rows = f"{usual};x\n" * 3
+    without = read(tmp_path, f"{header};label\n{rows}", flags)
+    with contextlib.suppress(Refused):
+        data = read(tmp_path, f"{header};label\n{odd};x\n{rows}", flags)
+        assert data.feature_names == without.feature_names
+        np.testing.assert_array_equal(data.x[1:], without.x, strict=True)
+
+
+@pytest.mark.parametrize(
+    "vector", [["1", "2"], {"type": 1, "size": 0, "indices": [], "values": [1.0, 2.0]}]
+)
+def test_a_first_row_with_no_vector_makes_no_categories_of_the_others(tmp_path, vector):
+    assert read(tmp_path, parquet(v=[vector], label=["x"])).x[0, 1] == 2
+    with pytest.raises(Refused, match="column 'v'"):
+        read(tmp_path, parquet(v=[None, vector], label=["x", "x"]))
+
+
+def test_a_key_that_the_first_batch_lacks_is_not_dropped(tmp_path):
+    usual = {"text": "a" * 2**19, "label": "x"}
+    with pytest.raises(Refused, match="column 'k' first appears"):
+        read(tmp_path, jsonl(usual, usual | {"k": 1}), TEXT, "data.jsonl")
+    assert len(read(tmp_path, jsonl(usual, usual | {"url": 1}), TEXT, "data.jsonl").x) == 2
+
+
 def test_no_row_is_taken_for_the_header_under_another_separator(tmp_path):
     rows = ["a;b,x,", "c;d,x,", "e;f,x,1", "g;text;label;h,x,", "i;j;k;l,x,", "m;n;o;p,x,"]
     data = read(tmp_path, "text,label,note\n" + "\n".join(rows), f"{TEXT} --ignore note")
@@ -109,9 +148,9 @@ def test_one_records_key_does_not_hide_the_others(tmp_path):
 def test_one_record_does_not_order_the_features(tmp_path):
     usual, odd = {"b": 1, "a": 2, "label": "x", "id": 1}, {"a": 2, "b": 1, "label": "x", "id": 2}
     by_row, by_person = "--label label --ignore id", "--label label --group id"
-    assert read_all(tmp_path, "jsonl", jsonl(usual, odd, usual), flags=by_row).x[1, 0] == 1
+    assert read_all(tmp_path, "jsonl", jsonl(odd, usual, usual), flags=by_row).x[0, 0] == 1
     for shards, asked in [
-        ([jsonl(odd, usual, usual)], by_row),
+        ([jsonl(odd, usual)], by_row),
         ([jsonl(odd), jsonl(usual, usual)], by_row),
         ([jsonl(odd, odd, odd, usual, usual)], by_person),
     ]:
