@@ -37,6 +37,8 @@ SECTIONS = {
     "tables-time": "tables.speed",
     "regression": "regression.accuracy",
     "regression-time": "regression.speed",
+    "months": "months.vectors",
+    "months-tables": "months.tables",
     "million": "scale.million_rows",
     "forget": "removal.speed",
     "forget-squared": "removal.squared_speed",

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 from benchmarks.datasets import DELTA, Dataset, Setup, embeddings
 from benchmarks.measure import heading, row
 from benchmarks.regression import _cases
-from benchmarks.tables import _adult
+from benchmarks.tables import adult
 from refimpl import PrivateClassifier, PrivateRegressor
 from refimpl.accounting import calibrate_mu, gaussian_epsilon
 
@@ -29,7 +29,7 @@ def vectors(setup: Setup) -> None:
 def tables(setup: Setup) -> None:
     columns = [f"month {month}, {kind}" for month in (3, 12) for kind in ("no start", "start")]
     heading("Tables by month, at a total ε of 1", ["data", *columns])
-    for name, split in ("Adult, AUC", _adult(setup)), ("diamonds, R²", next(_cases(setup))[1]):
+    for name, split in ("Adult, AUC", adult(setup)), ("diamonds, R²", next(_cases(setup))[1]):
         means = np.mean([_table_year(*split, seed) for seed in range(setup.seeds)], axis=0)
         row([name, *(f"{mean:.3f}" for mean in means)])
 
