@@ -1,6 +1,7 @@
 """The backend of every array in the CPU's memory, whether NumPy, torch or JAX holds it."""
 
 import importlib
+import sys
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -55,7 +56,7 @@ def _on_first_use(name: str) -> Callable[..., Any]:
     return lambda *args, **kwargs: body()(*args, **kwargs)
 
 
-_has_clipped = False
+_has_clipped = _has_predicted = False
 
 
 @cache
@@ -79,6 +80,15 @@ def _clip_rows(x: Any, max_norm: float) -> Any:
     return _clipping().clip_rows(x, max_norm) if fits and _clipping() else None
 
 
+def _table_products(x: Any, features: Any, coef: Any) -> Any:
+    """A program that only predicts once never loads numba."""
+    global _has_predicted
+    is_worth_it, _has_predicted = _has_predicted or "numba" in sys.modules, True
+    if not (is_worth_it and _has_numba()):
+        return None
+    return importlib.import_module("refimpl_cpu.tables").table_products(x, features, coef)
+
+
 def _describe(x: Any) -> str:
     if not _has_numba():
         return "reference (numpy)"
@@ -91,6 +101,7 @@ BACKEND = Backend(
     kernels={name: _on_first_use(name) for name in (*_HOMES, *_ALGEBRA)}
     | {"clip_examples": _clip_examples},
     clip_rows=_clip_rows,
+    table_products=_table_products,
     describe=_describe,
     has_cpu_kernels=_has_numba,
     to_numpy=lambda x: x if isinstance(x, CompressedRows) else np.asarray(x),

@@ -101,6 +101,8 @@ class Backend:
     """Whether its kernels are the compiled ones, which take sparse rows and let threads run."""
     clip_rows: Callable[[Array, float], Array | None] = lambda x, max_norm: None
     """A short cut to the kernel, for finite float32 rows in the CPU's memory. None for others."""
+    table_products: Callable[[Array, Any, Array], Array | None] = lambda x, features, coef: None
+    """A short cut to a table's scores, for a matrix in the CPU's memory. None if there is none."""
     full_precision: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Inside, products are not rounded early and float64 exists. Settings are restored."""
     to_numpy: Callable[[Array], Array] = np.from_dlpack

@@ -17,6 +17,7 @@ from refimpl.container import Contents
 from refimpl.dispatch import (
     Array,
     beside,
+    choose_backend,
     computing,
     concat,
     constant,
@@ -31,7 +32,7 @@ from refimpl.dispatch import (
 )
 from refimpl.dispatch.operations import is_plain
 from refimpl.embedding import Embedder, checked_record, name_of
-from refimpl.inputs import containers, raw
+from refimpl.inputs import containers, raw, tables
 from refimpl.inputs.batches import is_stream, raw_batches
 from refimpl.inputs.encoding import Encoding
 from refimpl.linear.algebra import log_sigmoid, log_softmax, sigmoid, softmax
@@ -44,6 +45,7 @@ KINDS = ("PrivateClassifier", "PrivateRegressor", "RemovableClassifier")
 Finish = Callable[[Array], Array]
 _FEW_CLASSES = 16
 _FEW = 32  # rows, for which taking all the columns at once is quicker than one at a time
+_MANY = 2**12  # rows of a table, for which a compiled loop is worth loading
 
 
 @dataclass(eq=False)
@@ -278,8 +280,11 @@ class Head:
         """`finish` of each block's scores, or of their `lead`, in the array type of `X`."""
 
         def on_device(given: Any, first: int) -> Array:
-            x = self.rows(given, first, quickly=True)
-            if is_plain(x, self.backend):  # on one row, what follows would take the longest
+            x = self._read_if_many(given)
+            if (scores := self._table_scores(x, lead)) is not None:
+                result = np.ascontiguousarray(finish(scores))
+            elif is_plain(x := self.rows(x, first, quickly=True), self.backend):
+                # On one row, what follows would take the longest.
                 result = self._in_blocks(x, finish, first, lead, _same)
             else:
                 result = map_vectors(lambda x: on_backend(x, first), x)  # it may be sharded
@@ -312,6 +317,36 @@ class Head:
             raise ValueError("X has no rows")
         array_namespace(*parts)  # refuses a mix of libraries
         return parts[0] if len(parts) == 1 else concat(parts)
+
+    def _read_if_many(self, X: Any) -> Any:
+        """As a `Table`, if `_table_scores` may serve."""
+        if self.encoding is None or self.embedder is not None or self.coef.shape[0] > _FEW_CLASSES:
+            return X
+        if not (is_plain(X) or tables.is_frame(X)) or len(X) < _MANY:
+            return X
+        if not is_plain(X):
+            return tables.read(X, self.encoding.schema)
+        self._require_width(X.shape[1], len(self.encoding.columns))
+        return tables.Table(self.encoding.schema, X) if numeric_features(self.encoding) else X
+
+    def _table_scores(self, x: Any, lead: bool) -> Array | None:
+        """Of a table of numbers alone, if the backend can spare the making of its rows."""
+        if not (self.encoding and isinstance(x, tables.Table) and len(x) >= _MANY):
+            return None
+        has_words = any(map(np.any, x.categories.values()))
+        if has_words or x.schema != self.encoding.schema:
+            return None
+        if (features := numeric_features(self.encoding)) is None:
+            return None
+        coef, intercept = self._beside(np.zeros((1, 1), np.float32), lead, False)
+        found = choose_backend(x.numbers, self.backend).table_products(x.numbers, features, coef)
+        if found is None:
+            return None
+        scores, squares = found[:-1], found[-1]
+        if self.unit_rows:
+            scores *= safely_below(1.0, coef) / np.sqrt(squares)
+        scores += intercept[:, None]
+        return scores.T
 
     def _in_blocks(self, x: Array, finish: Finish, first: int, lead: bool, read: Finish) -> Array:
         """A block is checked, scaled and scored while it is in the cache."""

@@ -175,3 +175,15 @@ print({"sklearn", "scipy", "pyarrow", "pandas", "numba"} & sys.modules.keys())
 """
     files = [SAMPLES / f"{name}.safetensors" for name in names]
     assert subprocess.check_output([sys.executable, "-c", program, *files]).strip() == b"set()"
+
+
+@pytest.mark.parametrize("kind", [PrivateClassifier, PrivateRegressor])
+def test_many_rows_of_numbers_are_predicted_as_a_few_are(kind):
+    X, y = table(4500, 0)
+    X = X.drop(columns=["plan", "taste"])
+    model = fitted(kind, X, y, columns={"stars": [1, 2, 3]})
+    X.iloc[:2, 0] = np.inf, -np.inf
+    predict = getattr(model, "predict_proba", model.predict)
+    expected = np.concatenate([predict(X[:2000]), predict(X[2000:])])
+    for rows in (X, X.to_numpy()):
+        assert_allclose(predict(rows), expected, rtol=0, atol=1e-4)
