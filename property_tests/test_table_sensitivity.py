@@ -78,7 +78,7 @@ def test_each_sum_is_that_of_its_parts_and_a_person_reaches_its_bound(grouped):
     x, y = pd.DataFrame(people(0)), np.arange(ROWS) % 3
     owners = np.arange(ROWS) // 4 if grouped else np.arange(ROWS)
     x.iloc[1:4] = x.iloc[[0, 0, 0]].to_numpy() if grouped else x.iloc[1:4]
-    y[:4], model = 0, PrivateClassifier(100, classes=range(3), steps=2)
+    y[:4], model = 0, PrivateClassifier(100, classes=range(3), steps=2, columns={"vector": 3})
 
     def sums(rows, replay=None):
         return observe(model, x[rows], y[rows], owners[rows] if grouped else None, replay)
@@ -94,7 +94,7 @@ def test_each_sum_is_that_of_its_parts_and_a_person_reaches_its_bound(grouped):
 
 def test_a_category_that_one_person_has_leaves_no_trace(tmp_path):
     rows, y = people(0), np.arange(ROWS) % 3
-    rows[0] |= {"plan": SECRET, SECRET: 1}
+    rows[0] |= {"plan": SECRET}
     model = PrivateClassifier(8, classes=range(3), random_state=0).fit(rows, y)
     model.save(tmp_path / "model")
     assert not any(word in (tmp_path / "model").read_bytes() for word in (b"disease", b"trial"))

@@ -32,11 +32,10 @@ from refimpl.algorithms.quantiles import (
     release_distributions,
     release_histograms,
 )
-from refimpl.algorithms.rows import Cells
 from refimpl.dispatch import Array
 from refimpl.inputs.encoding import HASHES, LARGEST, Column, Encoding, even_shares
-from refimpl.inputs.tables import Name, Schema, Table, as_table
-from refimpl.mechanisms.exact_sum import PERSON, ExactSum, cell_counts
+from refimpl.inputs.reading import NARROW
+from refimpl.inputs.tables import Name, Schema, as_table
 from refimpl.mechanisms.releases import Accountant
 
 # fmt: off
@@ -44,7 +43,6 @@ COUNT_SHARE  = 0.002
 VOTE_SHARE   = 0.03          # of a second vote, if the first was close
 ROUND_SHARE  = 10, 0.005     # of a histogram of every column: the first over s, plus the second
 MOST_SHARES  = 0.12, 0.42, 0.04  # of one such round; of them all; of relevance for its classes
-ALONE        = 0.2, 0.96     # the same, if no fit follows
 RAMPS        = 3.5, 16       # a column has √s over the first, and at most the second
 TAILS        = 0.005, 0.2    # the least and the most people beyond an end knot
 SHARED       = 8, 512        # features for a column's other categories, at least and at most
@@ -52,29 +50,11 @@ WEIGHED      = 100           # the signal from which relevance pays for itself
 FLOOR        = 0.3           # of the mean relevance, for all: a column may matter beside others
 VECTOR       = 1.5           # its relevance. A column that gives the class away has 1
 PARTS        = 4, 64         # of a column, for its relevance: by number, and at most by category
-FEW          = 16            # columns, in which a row's length is much of what it says
+FEW          = 4, 16         # entries, whose length says much: of any sign, and if none is negative
+EVEN         = 0.4           # the least (Σ|x|)² / Σx² of a vector, an entry. A normal one has 0.64
+LEVELS       = 255           # that sizes are rounded to. 128 of their squares add up exactly
 TINY         = 30            # times smaller than a row's largest entry
 # fmt: on
-
-
-class WholeTable:
-    """The rows of one table, to be counted. A fit's `Rows` add streams and workers."""
-
-    def __init__(
-        self, table: Table, labels: Array, classes: int, groups: Array | None = None
-    ) -> None:
-        """`labels` are indices, a matrix of zeros and ones, or with one class a numeric target."""
-        self._table, self._labels, self.classes, self._sizes = table, labels, classes, None
-        if groups is not None:
-            _, people, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-            self._sizes = sizes[people]
-
-    def count(self) -> ExactSum:
-        return self.histogram(lambda x, _: np.zeros(len(x), np.int64), 1)
-
-    def histogram(self, cells: Cells, size: int, most: int = 1) -> ExactSum:
-        counts = cell_counts(cells(self._table, self._labels), size, self._sizes)
-        return ExactSum(counts.copy, (size,), PERSON * math.sqrt(most), np.zeros(0))
 
 
 def release_encoding(
@@ -83,12 +63,10 @@ def release_encoding(
     schema: Schema,
     declared: dict[Name, Column],
     may_be_vectors: bool = False,
-    alone: bool = False,
 ) -> Encoding | None:
     """`rows` hold `Table`s or matrices, and `declared` comes from `declarations`.
 
-    With `may_be_vectors`, it is None if the rows look like vectors. `alone` says that no fit
-    follows on this accountant, so that nearly all of its μ may go here.
+    With `may_be_vectors`, it is None if the rows look like vectors.
     """
     if may_be_vectors:
         people, is_table = release_votes(rows, accountant)
@@ -99,7 +77,6 @@ def release_encoding(
     people, plain = max(people, accountant.scale(1.0, COUNT_SHARE)), schema.plain
     signal = people * accountant.mu / math.sqrt(len(plain) or 1)
     share = min(ROUND_SHARE[0] / signal + ROUND_SHARE[1], MOST_SHARES[0])
-    share, most = ALONE if alone else (share, MOST_SHARES[1])
     noise = accountant.scale(math.sqrt(len(plain) or 1), share)
     ramps = math.sqrt(signal / math.sqrt(max(rows.classes - 1, 1))) / RAMPS[0]
     ramps = int(np.clip(ramps, 1, RAMPS[1]))
@@ -108,7 +85,7 @@ def release_encoding(
     unknown = [j for j, name in enumerate(plain) if name not in declared]
     weighs = is_mixed or (len(unknown) > 0 and len(plain) > 1 and signal > WEIGHED)
     # A numeric target is the column −1, since relevance needs classes.
-    places, rounds = unknown + [-1] * (weighs and is_numeric), most / share - weighs
+    places, rounds = unknown + [-1] * (weighs and is_numeric), MOST_SHARES[1] / share - weighs
     found = release_numbers(rows, accountant, places, people, noise * (1 + is_mixed / 2), rounds)
 
     columns = {name: column.over_bounds(ramps) for name, column in declared.items()}
@@ -149,23 +126,30 @@ def release_votes(rows: Counted, accountant: Accountant) -> tuple[float, bool]:
 def kinds_of_row(x: Array) -> Array:
     """0 for a row that is like a vector, 1 for one that is not, and 2 if a cell is no number.
 
-    A vector's entries are of like sizes. If they are few, they have both signs.
+    It works in float32 and adds only integers, so that no other row changes how it rounds.
     """
     width = x.shape[1]
     if len(x) > (step := max(2**17 // width, 1)):  # so that a block stays in the cache
         return np.concatenate([kinds_of_row(x[i : i + step]) for i in range(0, len(x), step)])
-    entries = np.ascontiguousarray(x.T, np.result_type(x, np.float32))
-    peaks = (sizes := np.abs(entries)).max(axis=0)
-    zeros = np.sum(sizes == 0, axis=0, dtype=np.int32)
+    with np.errstate(all="ignore"):
+        entries = np.ascontiguousarray(x.T, np.float32)
+        peaks = (sizes := np.abs(entries)).max(axis=0)
+        filled = np.sum(sizes > 0, axis=0, dtype=np.int32)
 
-    def under(ratio: float) -> Array:
-        return np.sum(sizes < peaks / ratio, axis=0, dtype=np.int32) - zeros
+        def under(ratio: float) -> Array:
+            return filled - np.sum(sizes >= peaks / ratio, axis=0, dtype=np.int32)
 
-    unlike = (2 * under(TINY) >= np.maximum(width - zeros, 1)) | (width == 1)
-    if width <= FEW:
-        unlike |= entries.min(axis=0) >= 0
-    if width < 2 * TINY:  # among more entries, one is tiny by chance
-        unlike |= under(TINY * width) > 0
+        unlike = 2 * under(TINY) >= np.maximum(filled, 1)
+        if width < NARROW:
+            levels = np.rint(sizes * (LEVELS / peaks))
+            total, squares = levels.sum(axis=0), np.einsum("ij,ij->j", levels, levels)
+            unlike |= total**2 < EVEN * filled * squares
+            # Measurements, counts and ratings are positive. Pixels and activations have many zeros.
+            unlike |= (entries.min(axis=0) >= 0) & ((width <= FEW[1]) | (4 * filled > 3 * width))
+            if width < 2 * TINY:  # among more entries, one is tiny by chance
+                unlike |= under(TINY * width) > 0
+            is_unit = np.abs(squares * (peaks / LEVELS) ** 2 - 1) < 0.02
+            unlike = (unlike | (width <= FEW[0])) & ~(is_unit & (filled > 1))
     return np.where(np.isnan(peaks), 2, unlike)
 
 

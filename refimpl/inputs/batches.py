@@ -82,8 +82,12 @@ class CheckedBatches:
                 batch = batch._replace(x=to_host(batch.x))
             if is_first and batch.groups is None:
                 copies.add(raw.x, batch.x)
+            if is_first and self._table_reader is not None:
+                self._table_reader.witness(batch, self._first_row + start)
             yield self._first_row + start, batch
         copies.refuse()
+        if self._table_reader is not None:
+            self._table_reader.confirm()
 
     def _checked(self, raw: Batch, first_row: int) -> Batch:
         is_fit = self._call == "fit"  # only there does the rows' dtype show in the result

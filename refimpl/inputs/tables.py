@@ -8,6 +8,7 @@ import datetime
 import enum
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -29,18 +30,36 @@ Embed: TypeAlias = Callable[[list[str]], Array]
 
 _CELL = np.dtype([("number", "f8"), ("category", "u8")])
 _NOTHING = math.nan, 0
+_NO_VECTOR = np.zeros(0, np.float32)
 _NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _SPELLED = re.compile(rf"{_NUMBER}|[-+]?inf(?:inity)?", re.IGNORECASE | re.ASCII)
-_AMOUNT = re.compile(r"([-+−]?)[$€£¥]? ?([0-9]{1,3}(?:,[0-9]{3})+|[0-9]+)(\.[0-9]+)? ?[$€£¥%]?")
+_AMOUNT = re.compile(
+    r"(?:[$€£¥](?=[-−]))?([-+−]?)[$€£¥]? ?([0-9]{1,3}(?:,[0-9]{3})+|[0-9]+)(\.[0-9]+)? ?[$€£¥%]?"
+)
 _DATE = re.compile(r"[0-9]{4}([-/])[0-9]{2}\1[0-9]{2}")
+_YEAR, _DAY = "(?P<year>(?:19|20)[0-9]{2})", "(?P<day>[0-9]{1,2})"
+_MONTH, _NAMED = "(?P<month>0?[1-9]|1[0-2])", "(?P<month>[a-z]{3})[a-z]*"
+_OTHER_DATES = [  # the first that fits counts, so 03/04/2024 is in March and 13/04/2024 in April
+    re.compile(rf"{form}(?:,? [0-9]{{1,2}}:.*)?")
+    for form in (
+        rf"{_YEAR}[-/]{_MONTH}(?:[-/]{_DAY})?",
+        rf"{_MONTH}[-/]{_DAY}[-/]{_YEAR}",
+        rf"{_DAY}[-/.]{_MONTH}[-/.]{_YEAR}",
+        rf"{_DAY}[- ]{_NAMED}[- ]{_YEAR}",
+        rf"{_NAMED} (?:{_DAY},? )?{_YEAR}",
+    )
+]
+_HAS_YEAR = re.compile(rf"\b{_YEAR}\b")
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _CLOCK = re.compile(r"[0-9]{2}:[0-9]{2}(?::[0-9]{2}(?:\.[0-9]+)?)?")
 # Readers of CSV turn these into missing values, or leave them.
 _EMPTY = {"", "nan", "-nan", "nat", "na", "n/a", "#n/a", "<na>", "null", "none"}
 _TRUTHS = {"false": 0.0, "true": 1.0}
 _IN_NUMBERS = np.isin(np.arange(256), list(b"0123456789.eE+-"))
+_REMEMBERED = {str, int, float, bool, type(None), datetime.date}
 _EPOCH = datetime.datetime(1970, 1, 1)
 _TICK = datetime.timedelta(microseconds=1)
-_USUAL = 0.1  # of the rows: so many have a key or a vector that is part of the table's shape
+_USUAL = 0.1  # of a column's cells: if more are vectors of one length, it holds vectors
 
 
 class Schema(NamedTuple):
@@ -138,7 +157,7 @@ def schema_of(
         raise ValueError("X has no columns")
     require_columns(text, columns, "text names")
     found = (
-        0 if name in text else widths[name] if name in widths else _usual_width(values)
+        0 if name in text else widths[name] if name in widths else usual_width(lengths(values))
         for name, values in columns.items()
     )
     return Schema(tuple(columns), tuple(found), tuple(name for name in columns if name in text))
@@ -165,7 +184,8 @@ def read(X: Any, schema: Schema | None = None, embed: Embed | None = None) -> Ta
     kinds = {
         str(c.dtype if hasattr(c, "dtype") else c.type) for c in map(columns.__getitem__, plain)
     }
-    is_single = kinds <= {"float32", "float16", "float", "halffloat", "bool"}
+    # It shows in the weights' dtype, so bool does not count: one person's gap would make it object.
+    is_single = kinds <= {"float32", "float16", "float", "halffloat"}
     numbers = np.empty((count, len(plain)), np.float32 if is_single else np.float64, order="F")
     table = Table(schema, numbers)
     for j, name in enumerate(plain):
@@ -198,7 +218,7 @@ def read_cell(cell: Any) -> tuple[float, int]:
             return (-math.inf if cell < 0 else math.inf, 0) if isinstance(cell, Real) else _NOTHING
     if isinstance(cell, datetime.timedelta):
         return cell // _TICK / 1e6, 0
-    text = _text(cell).strip()
+    text = _text(cell)
     if (lower := text.lower()) in _EMPTY:
         return _NOTHING
     if lower in _TRUTHS:
@@ -207,21 +227,35 @@ def read_cell(cell: Any) -> tuple[float, int]:
         return float(text), 0
     if amount := _AMOUNT.fullmatch(text):
         return float("".join(amount.groups("")).replace(",", "").replace("−", "-")), 0
+    if (seconds := _time(text)) is not None:
+        return seconds, 0
+    return math.nan, xxhash.xxh3_64_intdigest(text.encode(errors="replace")) or 1
+
+
+def _time(text: str) -> float | None:
+    """A date that is not in ISO's form counts from its midnight."""
     iso = f"1970-01-01 {text}" if _CLOCK.fullmatch(text) else text
     if _DATE.match(iso):
         with suppress(ValueError):
             iso = iso.upper().replace("/", "-").replace("UTC", "Z").replace(" Z", "Z")
             time = datetime.datetime.fromisoformat(iso)
             since = time.replace(tzinfo=None) - _EPOCH - (time.utcoffset() or 0 * _TICK)
-            return since // _TICK / 1e6, 0
-    return math.nan, xxhash.xxh3_64_intdigest(text.encode(errors="replace")) or 1
+            return since // _TICK / 1e6
+    for form in _OTHER_DATES if _HAS_YEAR.search(text) else ():
+        if date := form.fullmatch(text.lower()):
+            with suppress(ValueError):
+                month = date["month"]
+                number = int(month) if month.isdigit() else _MONTHS.index(month) + 1
+                time = datetime.datetime(int(date["year"]), number, int(date["day"] or 1))
+                return (time - _EPOCH).total_seconds()
+    return None
 
 
 def spelling(cell: Any) -> str:
     """One text for all the cells that are read as this one is."""
     number, category = read_cell(cell)
     if category:
-        return _text(cell).strip().encode(errors="replace").decode()
+        return _text(cell).encode(errors="replace").decode()
     return "" if math.isnan(number) else repr(number + 0.0).removesuffix(".0")
 
 
@@ -243,10 +277,8 @@ def read_column(values: Any) -> tuple[Array, Array | None]:
     remembered = lru_cache(maxsize=2**16, typed=True)(read_cell)
 
     def quickly(cell: Any) -> tuple[float, int]:
-        try:
-            return remembered(cell)
-        except (TypeError, ValueError):  # it has no hash
-            return read_cell(cell)
+        # Other cells may be equal and yet be read apart, as is the hour that a clock repeats.
+        return remembered(cell) if type(cell) in _REMEMBERED else read_cell(cell)
 
     cells = np.fromiter(map(quickly, values.tolist()), _CELL, len(values))
     return cells["number"], cells["category"].copy()
@@ -258,7 +290,11 @@ def _read_arrow(values: Any) -> tuple[Array, Array | None]:
 
     kind, types = values.type, pa.types
     if types.is_dictionary(kind):
-        return _read_arrow(values.cast(kind.value_type))
+        numbers, hashes = _read_arrow(
+            pa.concat_arrays([values.dictionary, pa.nulls(1, kind.value_type)])
+        )
+        places = values.indices.cast(pa.int64()).fill_null(-1).to_numpy()
+        return numbers[places], None if hashes is None else hashes[places]
     if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
         return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), None
     if types.is_timestamp(kind) or types.is_date(kind) or types.is_duration(kind):
@@ -294,17 +330,16 @@ def _text(cell: Any) -> str:
     if isinstance(cell, enum.Enum):
         cell = cell.value
     if isinstance(cell, bytes):
-        return cell.decode(errors="replace")
-    return "" if cell is None or cell is np.ma.masked else str(cell)
+        cell = cell.decode(errors="replace")
+    text = "" if cell is None or cell is np.ma.masked else str(cell)
+    return unicodedata.normalize("NFC", text.strip())
 
 
 def columns_of(X: Any, wanted: Sequence[Name] | None = None) -> dict[Name, Any]:
     """Each as a NumPy or Arrow array. `wanted` are the keys to take from a list of dicts."""
     if is_frame(X) and isinstance(X, list | tuple):
         rows = [row if isinstance(row, Mapping) else {} for row in X]
-        if wanted is None:  # one person's own key is no column
-            counts = Counter(key for row in rows for key in row if isinstance(key, str))
-            wanted = sorted(key for key, count in counts.items() if _is_usual(count, len(rows)))
+        wanted = _shared_keys(rows) if wanted is None else wanted
         return {key: np.fromiter((row.get(key) for row in rows), object) for key in wanted}
     if isinstance(X, Mapping):
         names, columns = list(X), list(map(_as_column, X.values()))
@@ -327,6 +362,17 @@ def columns_of(X: Any, wanted: Sequence[Name] | None = None) -> dict[Name, Any]:
         twice = Counter(map(str, names)).most_common(1)[0][0]
         raise ValueError(f"X has two columns named {twice!r}; rename one")
     return dict(found.items())
+
+
+def _shared_keys(rows: list[Mapping[Any, Any]]) -> list[Name]:
+    """The columns' names are public, so no row may have a say in them."""
+    first = rows[0].keys()
+    if others := next((row.keys() ^ first for row in rows if row.keys() != first), None):
+        raise ValueError(
+            f"only some rows of X have the key {min(others, key=str)!r:.80}, but columns' "
+            "names are public; give each row every key, or pass pd.DataFrame(rows, columns=[...])"
+        )
+    return sorted(key for key in first if isinstance(key, str))
 
 
 def _as_column(values: Any) -> Any:
@@ -373,10 +419,6 @@ def _has_items(cell: Any) -> bool:
     return isinstance(cell, list | tuple) or len(getattr(cell, "shape", ())) > 0
 
 
-def _is_usual(count: int, rows: int) -> bool:
-    return count == rows or count > max(1, _USUAL * rows)
-
-
 def _vector(cell: Any) -> Array:
     """A list, an array, or either as it is printed. Anything else has no entries."""
     if isinstance(cell, str) and cell.startswith("["):
@@ -384,26 +426,34 @@ def _vector(cell: Any) -> Array:
     if _has_items(cell):
         with suppress(TypeError, ValueError, OverflowError), np.errstate(over="ignore"):
             return np.asarray(cell, np.float64).astype(np.float32).ravel()
-    return np.zeros(0, np.float32)
+    return _NO_VECTOR
 
 
-def _usual_width(values: Any) -> int:
+def lengths(values: Any) -> Array:
+    """Of each cell's vector, or 0."""
     if isinstance(values, np.ndarray) and values.ndim == 2:
-        return int(values.shape[1])
+        return np.full(len(values), values.shape[1])
+    found, places = np.zeros(len(values), np.int32), slice(None)
     if isinstance(values, np.ndarray):
         cells = values.tolist() if values.dtype.kind in "OUT" else []
     elif _is_arrow_text(values):
         import pyarrow.compute as pc
 
-        cells = (
-            (texts := values.cast("large_string")).filter(pc.starts_with(texts, "[")).to_pylist()
-        )
+        places = pc.indices_nonzero(pc.starts_with(texts := values.cast("large_string"), "["))
+        cells, places = texts.take(places).to_pylist(), places.to_numpy()
     else:
         cells = _lists(values) if "list" in str(values.type) else []
-    maybe = (c for c in cells if (c[:1] == "[" if isinstance(c, str) else _has_items(c)))
-    counts = Counter(filter(None, (len(_vector(cell)) for cell in maybe)))
-    width, count = max(sorted(counts.items()), key=lambda pair: pair[1], default=(0, 0))
-    return width * _is_usual(count, len(values))
+    if len(cells):
+        found[places] = [0 if type(c) is str and c[:1] != "[" else len(_vector(c)) for c in cells]
+    return found
+
+
+def usual_width(lengths: Array) -> int:
+    """A guess at the length of a column's vectors, or 0. A private fit checks it on all rows."""
+    widths, counts = np.unique(lengths[lengths > 0], return_counts=True)
+    most = counts.max(initial=0)
+    is_usual = most == len(lengths) > 0 or most > max(1, _USUAL * len(lengths))
+    return int(widths[counts.argmax()]) if is_usual else 0
 
 
 def _lists(values: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import zoneinfo
 
 import numpy as np
 import pandas as pd
@@ -10,10 +11,8 @@ import pytest
 from sklearn.datasets import load_breast_cancer, load_digits, load_wine
 
 import refimpl
-from refimpl import Budget, NoiseKey, PrivateClassifier
-from refimpl.algorithms.table_encoding import WholeTable, release_encoding
+from refimpl import Budget, PrivateClassifier
 from refimpl.inputs import tables
-from refimpl.mechanisms.releases import Accountant, Noise
 
 
 def model(epsilon=3, **settings):
@@ -83,13 +82,16 @@ def test_every_container_gives_the_same_model(data, container):
     "alike",
     [
         [1, 1.0, "1", " 1 ", "+1e0", True, "true", np.float32(1), decimal.Decimal(1), b"1"],
-        [-1234.5, "-$1,234.50", "−1234.5 €"],
+        [-1234.5, "-$1,234.50", "$-1234.5", "−1234.5 €"],
         [datetime.date(2024, 1, 2), "2024-01-02", "2024-01-02T01:00+01:00", 1_704_153_600],
+        ["2024-03-14", "2024/3/14", "03/14/2024", "14/3/2024 9:30 PM", "14.03.2024", "14-Mar-2024"],
+        ["2024-03-01", "2024-03", "03/01/2024", "1.3.2024", "March 1, 2024", "Mar 2024"],
         [pd.Timestamp("2024-01-02 03:04:05.6"), np.datetime64("2024-01-02T03:04:05.6", "ns")],
         [datetime.timedelta(hours=2), datetime.time(2), "02:00", np.timedelta64(120, "m")],
         [None, np.nan, pd.NaT, pd.NA, "", " ", "NaN", "N/A", np.datetime64("NaT")],
         [np.inf, "inf", "1e999", 10**400],
         ["paid", " paid", np.str_("paid")],
+        ["Z\u00fcrich", "Zu\u0308rich"],
     ],
     ids=repr,
 )
@@ -192,9 +194,55 @@ def test_public_examples_are_encoded_as_the_rows_are():
     assert fitted.score(x, y) > 0.8
 
 
-def test_an_encoding_can_be_released_alone(data):
-    table, accountant = tables.read(data[0]), Accountant(0.3, Noise(NoiseKey(0)))
-    rows = WholeTable(table, np.int32(data[1]), 2, groups=np.arange(3000) // 2)
-    year = release_encoding(rows, accountant, table.schema, {}, alone=True).columns[0]
-    assert 1980 < year.knots[0] < 2000 < 2015 < year.knots[-1] < 2035
-    assert 0 <= accountant.remaining < 0.4
+def test_the_hour_that_a_clock_repeats_is_read_alone():
+    first = datetime.datetime(2024, 10, 27, 2, 30, tzinfo=zoneinfo.ZoneInfo("Europe/Berlin"))
+    times = tables.read({"a": [first, first.replace(fold=1)]}).numbers[:, 0]
+    assert times[1] - times[0] == 3600
+
+
+def test_no_person_has_a_say_in_the_columns_names(data):
+    rows, y = data[0][:40].to_dict("records"), data[1][:40]
+    rows[:5] = [row | {"a rare disease": 1} for row in rows[:5]]
+    with pytest.raises(ValueError, match="only some rows of X have the key 'a rare disease'"):
+        model().fit(rows, y, groups=[0] * 5 + [*range(1, 36)])
+    with pytest.raises(ValueError, match="only one of them has 'a rare disease'"):
+        model().fit([rows[:1], rows[5:]], y[4:])
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_no_person_has_a_say_in_which_columns_hold_vectors(streamed):
+    def width(cells, **settings):
+        x = pd.DataFrame({"v": cells + [None] * (40 - len(cells)), "n": np.arange(40)})
+        people = [f"p{i}" for i in range(40)]
+        people[:6] = ["p0", "P0", " p0"] * 2
+        fitted = model(steps=1, **settings).fit([x[:1], x[1:]] if streamed else x, x.n > 9, people)
+        return fitted.encoding_.columns[0].width
+
+    assert (width([]), width(["a", [1, 2]]), width([[1, 2]] * 8)) == (0, 0, 2)
+    for cells in ([[1, 2]] * 6, [[1, 2]] * 7, [[1, 2, 3]] * 6 + [[1, 2]] * 5):
+        with pytest.raises(ValueError, match="one person could decide how it is read"):
+            width(cells)
+        assert width(cells, columns={"v": 2}) == 2
+
+
+def test_one_persons_gap_does_not_show_in_the_weights_dtype(blobs):
+    x, y = blobs(100, 64)
+    x = pd.DataFrame(x > 0)
+    gap = x.astype({0: object})
+    gap.iloc[0, 0] = None
+    whole, other = (model(classes=range(3), steps=1).fit(rows, y) for rows in (x, gap))
+    assert whole.encoding_ is other.encoding_ is None
+    assert whole.coef_.dtype == other.coef_.dtype
+
+
+def test_arrays_that_would_be_poor_vectors_are_tables_or_refused():
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=(1000, 130))
+    y, fitted = z[:, 0] > 1, model(steps=1)
+    ratings, spread = np.round(z[:, :30] + 3).clip(1, 5), z[:, :64] * np.logspace(-0.7, 0.7, 64)
+    for x in (z[:, :3], ratings, spread):
+        assert fitted.fit(x, y).encoding_ is not None
+        assert fitted.fit(x / np.linalg.norm(x, axis=1, keepdims=True), y).encoding_ is None
+    with pytest.raises(ValueError, match=r"very different units.*columns=\{\}"):
+        fitted.fit(z * np.logspace(-2, 2, 130), y)
+    assert fitted.fit(z * np.logspace(-0.5, 0.5, 130), y).encoding_ is None
