@@ -15,6 +15,7 @@ Any other column may have vectors of one person at most. Between the two, the fi
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
