@@ -58,8 +58,8 @@ class PrivacyReport:
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Self:
         releases = tuple(Release(**each) for each in record["releases"])
-        handover = (fields := record.get("handover")) and Handover(**fields)
-        return cls(**record | {"releases": releases, "handover": handover})
+        handover = Handover(**record["handover"]) if record.get("handover") else None
+        return cls(**{**record, "releases": releases, "handover": handover})
 
     @property
     def encoding_share(self) -> float:
