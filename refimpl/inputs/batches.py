@@ -198,6 +198,10 @@ def is_stream(X: Any) -> bool:
     return callable(X) or (isinstance(X, Iterable) and not isinstance(X, str | bytes | Mapping))
 
 
+def is_empty_frame(X: Any) -> bool:
+    return tables.is_frame(X) and not _length(X)
+
+
 def raw_batches(
     X: Any, y: Any = None, groups: Any = None, keep_sparse: bool = False, once: bool = False
 ) -> Iterator[tuple[int, Batch]]:

@@ -324,10 +324,14 @@ class Head:
             return X
         if not (is_plain(X) or tables.is_frame(X)) or len(X) < _MANY:
             return X
-        if not is_plain(X):
-            return tables.read(X, self.encoding.schema)
+        schema = self.encoding.schema
+        is_in_order = hasattr(X, "iloc") and tuple(X.columns) == schema.names
+        if is_in_order and all(dtype == np.float64 for dtype in X.dtypes):
+            X = X.to_numpy()  # which spares a copy
+        elif not is_plain(X):
+            return tables.read(X, schema)
         self._require_width(X.shape[1], len(self.encoding.columns))
-        return tables.Table(self.encoding.schema, X) if numeric_features(self.encoding) else X
+        return tables.Table(schema, X) if not any(schema.widths) else X
 
     def _table_scores(self, x: Any, lead: bool) -> Array | None:
         """Of a table of numbers alone, if the backend can spare the making of its rows."""

@@ -34,7 +34,7 @@ from refimpl.dispatch import (
 from refimpl.dispatch.uploads import without_mesh
 from refimpl.embedding import Embedder
 from refimpl.inputs import labels, raw
-from refimpl.inputs.batches import Batch
+from refimpl.inputs.batches import Batch, is_empty_frame
 from refimpl.inputs.encoding import Encoding, declarations
 from refimpl.inputs.reading import TableReader, as_vectors, schema_in
 from refimpl.mechanisms.keys import NoiseKey
@@ -110,6 +110,8 @@ class _Fit:
         workers: ProcessGroup,
         stack: ExitStack,
     ) -> None:
+        if workers.size > 1 and is_empty_frame(given.x):  # a worker with no rows still takes part
+            given = Batch(lambda: ())
         self.settings, self.given, self.scratch_folder = settings, given, scratch_folder
         self.workers, self.stack = workers, stack
         self.facts, self.classes = settings.facts(), labels.listed_classes(settings.classes)

@@ -16,7 +16,7 @@ from sklearn.model_selection import cross_val_predict
 import refimpl
 from refimpl import Embedder, PrivateClassifier, PrivateRegressor, RemovableClassifier, container
 from tests.embedding.test_embedder import image_model, text_model
-from tests.workers.common import weights
+from tests.workers.common import table_fit, weights
 from tests.workers.launch import two_processes
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -183,6 +183,7 @@ def test_workers_share_one_embedder(bert, other, model, tmp_path):
         found = json.loads(Path(f"{rank}.json").read_text())
         expected = [weights(model), model.embedder_.record_]
         assert found["halves"] == found["idle"] == expected
+        assert found["tables"] == [table_fit(bert, TEXTS, LABELS)] * 2
         assert "embedder" in found["other weights"]
 
 
@@ -245,6 +246,18 @@ def test_a_text_beside_columns_is_embedded_after_loading(bert):
     assert loaded.score(table[["body", "n"]], LABELS) > 0.9
     assert_allclose(loaded.predict_proba(table[:1]), model.predict_proba(table)[:1], atol=1e-5)
     assert loaded.private_score(table, LABELS, epsilon=20, random_state=0).accuracy.value > 0.8
+
+
+@pytest.mark.thorough
+def test_the_default_embedder_and_a_column_each_add_to_the_other():
+    random = np.random.default_rng(0)
+    is_money, is_large = random.random((2, 600)) < 0.5
+    topics = np.where(is_money, "I was charged twice for", "the app crashes when I open")
+    bodies = [f"{topic} order {i % 20}" for i, topic in enumerate(topics)]
+    table = pd.DataFrame({"body": bodies, "amount": random.uniform(1, 3, 600) * 100**is_large})
+    y = 2 * is_money + is_large
+    model = PrivateClassifier(8, classes=range(4), text="body", random_state=0).fit(table, y)
+    assert model.score(table, y) > 0.95
 
 
 def test_a_store_takes_a_text_beside_columns(bert, embedded):

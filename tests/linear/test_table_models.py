@@ -185,5 +185,5 @@ def test_many_rows_of_numbers_are_predicted_as_a_few_are(kind):
     X.iloc[:2, 0] = np.inf, -np.inf
     predict = getattr(model, "predict_proba", model.predict)
     expected = np.concatenate([predict(X[:2000]), predict(X[2000:])])
-    for rows in (X, X.to_numpy()):
+    for rows in (X, X.astype(float), X.to_numpy()):
         assert_allclose(predict(rows), expected, rtol=0, atol=1e-4)

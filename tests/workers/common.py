@@ -35,6 +35,16 @@ def regression(fit):
     return fit(PrivateRegressor(30, random_state=0), x, y + 1e9, groups).predict(x[::50]).tolist()
 
 
+def table_fit(embedder, texts, labels, own=slice(None), **options):
+    """Each person's rows lie in both halves."""
+    numbers = np.arange(len(texts))
+    table = {"body": np.array(texts), "debt": 3.0**numbers, "plan": np.array(labels)}
+    fitted = model(classes=np.unique(labels), embedder=embedder, text="body")
+    rows = {name: column[own] for name, column in table.items()}
+    fitted.fit(rows, np.array(labels)[own], numbers[own] % 25, **options)
+    return [weights(fitted), fitted.encoding_.to_json()]
+
+
 def noise_over_scale(fit):
     """Rows of zeros have a sum of zeros, so the release of their mean is the noise itself."""
     estimator = model("adam", random_state=None, steps=1)

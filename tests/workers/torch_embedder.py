@@ -8,7 +8,7 @@ import numpy as np
 import torch.distributed as dist
 
 from refimpl import PrivateClassifier
-from tests.workers.common import failure, report, weights
+from tests.workers.common import failure, report, table_fit, weights
 
 dist.init_process_group("gloo")
 rank, given = dist.get_rank(), json.loads(Path(sys.argv[1], "given.json").read_text())
@@ -29,6 +29,10 @@ report(
     {
         "halves": fit(half),
         "idle": fit(slice(60 * rank)),
+        "tables": [
+            table_fit(given["embedders"][0], texts, labels, own, distributed="torch")
+            for own in (half, slice(60 * rank))
+        ],
         "other weights": failure(lambda: fit(half, given["embedders"][rank])),
     },
 )
