@@ -51,8 +51,9 @@ def test_twelve_months(start, tmp_path, monkeypatch, capsys):
     erasures = [json.loads(line) for line in Path("certificates.jsonl").read_text().splitlines()]
     assert [len(each.get("private_models", ())) for each in erasures] == [0, 3, 8, 12]
     mu = calibrate_mu(0.25, 1e-5)
-    expected = [0] + [gaussian_epsilon(n**0.5 * mu, 1e-5) for n in (3, 8, 12)]
-    np.testing.assert_allclose([each["private_epsilon"] for each in erasures], expected)
+    expected = [0] + [gaussian_epsilon(n**0.5 * mu, 1e-5) for n in (3, 8, 48, 12)]
+    # One of a person's rows is hidden at twice the person's μ.
+    np.testing.assert_allclose([each["private_epsilon"] for each in erasures], expected[:-1])
     assert refimpl.Budget.open("budget.db").spent == pytest.approx(expected[-1])
 
     for file in Path("audit").iterdir():
