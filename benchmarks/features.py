@@ -54,6 +54,7 @@ _EMBED = (
 )
 _SAVE = "open('out', 'w').write('\\n'.join(map(str, found.tolist())))"
 _EDIT = "with refimpl.RemovableClassifier.editing('store') as model: "
+_WORDS = "my card fee was is lost where the new rate transfer why cash late top up"
 _CLASSES = "--classes 0,1,2,3,4,5,6,7,8,9"
 
 FEATURES = {
@@ -64,7 +65,7 @@ FEATURES = {
     ),
     "train, table": Feature(
         "train table.csv --label y --classes 0,1 --epsilon 1 -o out",
-        _TABLE + "refimpl.PrivateClassifier(1, classes=['0', '1']).fit(X, y.map(str)).save('out')",
+        _TABLE + "refimpl.PrivateClassifier(1, classes=[0, 1]).fit(X, y).save('out')",
         _FIT + _TABLE + _ENCODE + "joblib.dump(pipe(encode, Fit()).fit(X, y), 'out')",
     ),
     "train, target": Feature(
@@ -115,7 +116,7 @@ FEATURES = {
     "store lookup": Feature(
         "lookup store 7",
         "refimpl.load('store').lookup(7)",
-        "import pandas as pd; pd.read_csv('table.csv').loc[7]",
+        None,
     ),
     "store verify": Feature(
         "verify store",
@@ -130,8 +131,7 @@ FEATURES = {
     "budget": Feature(
         "budget show budget",
         "refimpl.Budget.open('budget').remaining",
-        "import dp_accounting as dp; "
-        "dp.pld.PLDAccountant().compose(dp.GaussianDpEvent(4.0)).get_epsilon(1e-5)",
+        "import dp_accounting as dp; dp.get_epsilon_gaussian(4.0, 1e-5)",
         ["small"],
     ),
     "codebook": Feature(
@@ -178,7 +178,9 @@ def run(setup: Setup | None = None, names: Sequence[str] = ("",)) -> None:
             own = {name: feature for name, feature in chosen.items() if size in feature.sizes}
             _prepare(size, list(own.values()))
             for name, feature in own.items():
-                row([name, size, *_figures(feature, rounds=3 if size == "small" else 1)])
+                # Starting costs the same at any size, so only the main jobs start cold twice.
+                cold_too = size == "small" or name.startswith(("train", "predict"))
+                row([name, size, *_figures(feature, cold_too)])
 
 
 def _start_up() -> None:
@@ -199,28 +201,34 @@ def _start_up() -> None:
         row([f"`{ours}`", milliseconds(own), f"`{peer}`", milliseconds(theirs), ratio(own, theirs)])
 
 
-def _figures(feature: Feature, rounds: int) -> list[str]:
+def _figures(feature: Feature, cold_too: bool) -> list[str]:
     python, words = f"import numpy as np, refimpl\n{feature.python}", feature.command.split()
     peer = feature.peer and f"import numpy as np\n{feature.peer}"
-    warm = partial(exec, python, {}), partial(_command, *words), peer and partial(exec, peer, {})
+    warm = partial(exec, python, {}), partial(_command, *words), partial(exec, peer, {})
     cold = [partial(_cold, *w) for w in (["-c", python], ["-m", "refimpl", *words], ["-c", peer])]
     cells = []
-    for (*ours, theirs), runs in (warm, 1 + rounds), (cold, 1):
-        beside = peer and _fastest(theirs, runs)
-        for own in (_fastest(work, runs) for work in ours):
+    for (*ours, theirs), timed in [(warm, _fastest), (cold, _once)][: 1 + cold_too]:
+        beside = peer and timed(theirs)
+        for own in map(timed, ours):
             cells.append(f"{1000 * own:,.0f}" + (f" ({beside / own:.1f}×)" if beside else ""))
-    return cells
+    return cells + [""] * (4 - len(cells))
 
 
-def _fastest(work: Callable[[], object], runs: int) -> float:
-    times = []
-    for _ in range(runs):
-        _remove("store")
-        if Path("first-store").exists():
-            shutil.copytree("first-store", "store")
-        times.append(seconds(work))
-        _remove("out")
+def _fastest(work: Callable[[], object]) -> float:
+    """Of two runs, or of up to six that are quick."""
+    times = [_once(work), _once(work)]
+    while len(times) < 6 and sum(times) < 0.3:
+        times.append(_once(work))
     return min(times)
+
+
+def _once(work: Callable[[], object]) -> float:
+    _remove("store")
+    if Path("first-store").exists():
+        shutil.copytree("first-store", "store")
+    took = seconds(work)
+    _remove("out")
+    return took
 
 
 def _prepare(size: str, features: list[Feature]) -> None:
@@ -246,24 +254,7 @@ def _write_inputs(rows: int, width: int) -> None:
     table.assign(amount2=table.amount2.mask(rng.random(rows) < 0.1)).to_csv(
         "table.csv", index=False
     )
-    words = [
-        "my",
-        "card",
-        "fee",
-        "was",
-        "is",
-        "lost",
-        "where",
-        "the",
-        "new",
-        "rate",
-        "transfer",
-        "why",
-        "cash",
-        "late",
-        "top",
-        "up",
-    ]
+    words = _WORDS.split()
     Path("texts.txt").write_text("\n".join(map(" ".join, rng.choice(words, (rows // 4, 10)))))
 
 

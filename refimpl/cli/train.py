@@ -157,10 +157,10 @@ def _follow_start(args: argparse.Namespace, head: Head) -> None:
         args.multilabel = args.multilabel or head.multilabel or None
     if args.start.privacy_report_.unit == "group":
         args.group = args.group or known.get("group") or known.get("id")
-    if not (args.text or args.images or args.features):
-        read = request_for(head, Selection())
+    if not (args.images or args.features):
+        read = request_for(head, Selection(texts=tuple(args.text)))
         args.text, args.images = [*read.texts], read.images or None
-        args.features = [] if args.ignore else [*(read.features or ())]
+        args.features = [] if args.ignore and read.features else [*(read.features or read.texts)]
 
 
 def _private(args: argparse.Namespace) -> Any:
@@ -356,10 +356,8 @@ def _name_columns(
     find = Names(args.data, names, "feature").find
     model.text = [names[find(name)] for name in args.text] or None
     model.columns = {names[find(name)]: value for name, value in declared.items()} or None
-    if not (args.group or args.removable) and any(
-        map(is_id_name, names)
-    ):  # --features has vouched for it
-        model.unit = "row"
+    if not (args.group or args.removable) and any(map(is_id_name, names)):
+        model.unit = "row"  # --features has vouched for it
 
 
 def _record_columns(model: Any, source: Source) -> None:

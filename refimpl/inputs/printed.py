@@ -16,6 +16,7 @@ FEWEST_BARE = 8
 """Without brackets, a few numbers may be a date, or one number with commas."""
 
 _NUMBER = re.compile(NUMBER)
+_TOO_SHORT = re.compile(rf"[^\[({{]{{,{2 * FEWEST_BARE - 2}}}")
 _PLAIN = r"[-+0-9.eE]+"
 _COMMA_NUMBER = r"[-+−]?\d+(?:,\d+)?(?:[eE][-+]?\d+)?"
 _CALLS = r"np\.\w+|tf\.Tensor|(?:Device|Wrapped)?[Aa]rray|tensor|matrix|(?:Dense|Half)?Vector"
@@ -45,7 +46,7 @@ def vector_length(value: object) -> int:
         if len(value) == 1 and isinstance(value[0], list) and len(value[0]) > 1:
             return vector_length(value[0])
         return len(value) if any(map(is_number, value)) else 0
-    if not isinstance(value, str) or is_number(value):
+    if not isinstance(value, str) or _TOO_SHORT.fullmatch(value) or is_number(value):
         return 0
     if sparse := re.match(SPARK_SPARSE, value):
         return int(sparse["size"])

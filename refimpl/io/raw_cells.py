@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from refimpl.dispatch import Array
-from refimpl.inputs.printed import NumberParser, is_number
+from refimpl.inputs.printed import NUMBER, NumberParser, is_number
+from refimpl.inputs.tables import read_cell
 from refimpl.io.cells import Cells, first_true, is_text, plain
 from refimpl.io.numbers import holds_vector
 
@@ -23,26 +24,28 @@ _GROUPED = (
     rf"{_SIGN}[1-9]\d{{0,2}}(?:(?:,\d\d\d)+(?:\.\d+)?|(?:\.\d\d\d){{1,2}}(?:,\d+)?)(?: ?[€%])?"
 )
 _MONTH = "(?i:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}"
+_TIME = r"(?:,? \d\d?:.*)?"
+_SLASHED_DATE = rf"(?:\d\d?/\d\d?/\d\d(?:\d\d)?|\d\d?-\d\d?-(?:19|20)\d\d){_TIME}"
 _LOCAL_DATE = (
-    r"(?:\d\d?/\d\d?/\d\d(?:\d\d)?|\d\d?[-.]\d\d?[-.](?:19|20)\d\d"
-    rf"|\d\d?[- ]{_MONTH}[- ]\d\d(?:\d\d)?|{_MONTH} \d\d?, \d{{4}})(?: \d\d?:.*)?"
+    rf"(?:\d\d?\.\d\d?\.(?:19|20)\d\d|\d\d?[- ]{_MONTH}[- ]\d\d(?:\d\d)?|{_MONTH} \d\d?, \d{{4}})"
+    + _TIME
 )
 _LOCAL_NUMBER = (
     r"\([$€£¥]?\d+[.,][\d.,]+\)|\d+[.,][\d.,]+-"  # as accountants write negative ones
     "|-?[1-9]\\d{0,2}(?:(?:[\xa0\u202f'’]\\d{3})+(?:[.,]\\d+)?|(?: \\d{3})+[.,]\\d+)(?:[ \xa0]?€)?"
 )
 _MAYBE_VECTOR = r""".*[\[({][^a-zA-Z]*\d.*|[-+−0-9.eE,;|'"\s\pZ]{15,}"""
-_DOUBTFUL = f"{_GROUPED}|{_LOCAL_DATE}|{_LOCAL_NUMBER}|{_MAYBE_VECTOR}"
+_DOUBTFUL = f"{_GROUPED}|{_SLASHED_DATE}|{_LOCAL_DATE}|{_LOCAL_NUMBER}|{_MAYBE_VECTOR}"
 
 
 def all_numbers(cells: Cells, columns: list[int], parser: NumberParser) -> Array | None:
     """The columns as one matrix, or None unless each cell is a plain, finite number."""
+    if parser.has_commas or not all(is_number(cells.first(i)) for i in columns):
+        return None  # a cast fails slowly
     values = [cells.stored(i) for i in columns]
-    if len({column.type for column in values}) > 1 or parser.has_commas:
+    if len({column.type for column in values}) > 1:
         return None
     if not (is_text(values[0]) or pa.types.is_floating(values[0].type)):
-        return None
-    if not all(is_number(column[0].as_py()) for column in values):  # a cast fails slowly
         return None
     with suppress(pa.ArrowInvalid):
         numbers = pa.concat_arrays(values).cast(pa.float64()).to_numpy(zero_copy_only=False)
@@ -87,14 +90,13 @@ def _coded(values: pa.Array, has_commas: bool) -> Array:
         values = pa.array([None if v is None else str(v) for v in values.to_pylist()], pa.string())
     if not is_text(values):
         return values
-    filled = values
-    if pc.min(lengths := pc.binary_length(values)).as_py() == 0:
-        filled = pc.if_else(lengths.cast(pa.bool_()), values, None)
-    start = filled[:16].drop_null().to_pylist()  # a cast fails slowly
-    if not has_commas and all(is_number(text) and "," not in text for text in start):
+    start = filter(None, values[:8].to_pylist())  # a cast fails slowly
+    if not has_commas and all(re.fullmatch(NUMBER, text) for text in start):
+        is_filled = pc.binary_length(values).cast(pa.bool_())
+        filled = pc.if_else(is_filled, values, None) if is_filled.false_count else values
         with suppress(pa.ArrowInvalid):
             numbers = filled.cast(pa.float64()).to_numpy(zero_copy_only=False)
-            if np.isfinite(numbers).sum() == len(filled) - filled.null_count:
+            if np.isfinite(numbers).sum() == is_filled.true_count:
                 return numbers
     return values.dictionary_encode()
 
@@ -109,7 +111,9 @@ def _matches(texts: pa.Array, pattern: str, marks: bytes) -> list[str]:
 
 def _doubt(text: str, has_commas: bool, in_thousands: bool, is_named_alone: bool) -> str | None:
     """Why the model would misread the cell, in a file that `has_commas` for its decimals or not."""
-    if re.fullmatch(_LOCAL_DATE, text):
+    if re.fullmatch(_SLASHED_DATE, text):
+        return "a date whose day or month may come first; write it as 2024-01-31"
+    if re.fullmatch(_LOCAL_DATE, text) and read_cell(text)[1]:
         return "a date in a form that is not read; write it as 2024-01-31"
     if re.fullmatch(_LOCAL_NUMBER, text):
         return "which is not read as a number; write it as -1234.5"

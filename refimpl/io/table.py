@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -204,10 +205,11 @@ def _roles(cells: Cells, selection: Selection) -> _Roles:
         roles.texts = list(map(header.find, selection.texts))
         free = _free(cells, header, roles, selection)
         # A cell of a column that is left out is never checked, so it must decide nothing.
-        sure = (i for i in free if not _is_left_out(cells.names[i], selection, is_beside=True))
-        roles.is_beside = bool(roles.texts) or any(starts_with_vector(cells, i) for i in sure)
+        listed = [i for i in free if starts_with_vector(cells, i)]
+        sure = [i for i in listed if not _is_left_out(cells.names[i], selection, is_beside=True)]
+        roles.is_beside = bool(roles.texts or sure)
         roles.found = _found(cells, header, free, roles, selection)
-        roles.vectors = dict.fromkeys(i for i in roles.found if starts_with_vector(cells, i))
+        roles.vectors = dict.fromkeys(sorted({*listed} & {*roles.found}))
     elif not named or (selection.remembered and not all(map(header.matches, named))):
         free = _free(cells, header, roles, selection)
         if (vector := _only_vector(cells, free)) is not None:
@@ -293,11 +295,12 @@ def _found(
 
 def _is_left_out(name: str, selection: Selection, is_beside: bool) -> bool:
     """`label_text` beside `label` is the answer in another spelling."""
-    is_twin = bool(selection.label) and _stem(name) == _stem(selection.label or "")
+    is_twin = selection.label and _stem(name) == _stem(selection.label)
     is_about_a_row = is_beside and _ABOUT_A_ROW.fullmatch(fold(name))
-    return is_index_name(name) or is_twin or bool(is_about_a_row)
+    return bool(is_index_name(name) or is_twin or is_about_a_row)
 
 
+@lru_cache(2**12)
 def _stem(name: str) -> str:
     return _SPELLING.sub("", fold(name))
 
@@ -337,9 +340,10 @@ def _check_for_prose(cells: Cells, roles: _Roles, selection: Selection) -> None:
     """As categories, sentences that never repeat teach a model nothing."""
     prose = []
     for i in (i for i in _undeclared(cells, roles, selection) if is_text(cells.stored(i))):
-        texts = cells.stored(i)[:200].drop_null().to_pylist()
-        sentences = {text for text in texts if text.count(" ") > 2 and is_prose(text, False)}
-        prose += [i] * (2 * len(sentences) > len(texts))
+        texts = cells.stored(i)[:200].drop_null()
+        long = (text for text in texts.unique().to_pylist() if text.count(" ") > 2)
+        if 2 * sum(is_prose(text, False) for text in long) > len(texts):
+            prose.append(i)
     for i in prose:
         what = f"holds text; embed it first, with {flag_with('--text', cells.names[i])}"
         if prose == roles.features:

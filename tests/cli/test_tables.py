@@ -96,6 +96,16 @@ def test_texts_and_a_vector_go_beside_the_columns_but_names_do_not(run, frame):
         assert run("predict m t.csv").split() == model.predict(x).tolist()
         run(f"train t.csv --text body --features body {LABELLED}")
         assert refimpl.load("m").encoding_ is None
+        for flags in "", "--text body":  # its start says which columns to read
+            run(f"train t.csv --start m {flags} {LABELLED} -o more")
+            assert refimpl.load("more").encoding_ is None
+
+
+def test_the_labels_twin_is_no_feature_and_days_are_read_in_any_clear_form(run, frame):
+    frame.assign(y_code=frame.y == "yes", since=frame.since.dt.strftime("%d %b %Y")).to_csv("t.csv")
+    run(f"train t.csv {LABELLED}")
+    assert "'y_code'" in run.err
+    assert_saved(in_python(frame.drop(columns="y"), frame.y))
 
 
 def test_declarations_come_from_the_line_or_a_file(run, frame):
@@ -121,7 +131,7 @@ def test_declarations_come_from_the_line_or_a_file(run, frame):
         ("1,234", "--decimal-comma"),
         ("1.234,50", "thousands separator"),
         ("01/02/2024", "write it as 2024-01-31"),
-        ("4 Mar 2021", "write it as 2024-01-31"),
+        ("4-Mar-21", "write it as 2024-01-31"),
         ("3.25-", "write it as -1234.5"),
         ("[0.1, 0.2]", "the first row does not"),
     ],
