@@ -39,11 +39,14 @@ _COMMANDS = {
         "it in words.",
     },
     "verify": {
-        "verify": "Check a store against its rows, or an export against signed certificates.",
+        "verify": "Check a store against its rows, or an export or a private model against signed "
+        "certificates.",
     },
     "store": {
         "add": "Put new rows into a store and its model, and print the certificate.",
         "forget": "Take rows out of a store and its model, and print the certificate.",
+    },
+    "lookup": {
         "lookup": "Show what a store holds of one id, and what has been published about it.",
         "export": "Write a model to a file with no rows and no ids, for refimpl or for any ONNX "
         "runtime.",

@@ -11,9 +11,9 @@ from refimpl.cli.options import command, switch
 from refimpl.inputs.encoding import Column
 from refimpl.io import saved
 from refimpl.io.selection import listing
-from refimpl.linear.prediction import Head, hashed_with
+from refimpl.linear.prediction import Head
 from refimpl.removal import ledger
-from refimpl.removal.certificate import action_of, epsilon_together, fields_of, weights_hash
+from refimpl.removal.certificate import action_of, epsilon_together, fields_of, head_hash
 from refimpl.training.report import Release
 
 
@@ -33,20 +33,19 @@ def inspect(args: argparse.Namespace) -> None:
     facts = {"kind": contents.kind, "format_version": contents.version}
     if contents.kind in ("PrivateClassifier", "PrivateRegressor") and not args.explain:
         head = saved.head_in(contents)
-        names = [] if head.classes is None else head.classes.tolist()
-        names += hashed_with(head.embedder, head.encoding)
         facts |= sources.saved_guarantee(contents, head) | _head(head)
-        facts["weights_sha256"] = weights_hash(names, (head.coef, head.intercept))
+        facts["weights_sha256"] = head_hash(head)
         if signed := contents.sections.get("provenance"):
             facts |= {"signed": True, "public_key": signed.get("public_key")}
         _show_releases(args, facts, saved.report_in(contents).releases)
+        return
+    if contents.kind == "RemovableClassifier" and not args.explain:
+        _show_removable(args, facts, contents)
         return
     model = saved.from_contents(contents, args.model)
     facts["kind"] = type(model).__name__
     if args.explain:
         _explain(args, facts, model)
-    elif hasattr(model, "removal_report_"):
-        _show_removable(args, facts, model)
     elif isinstance(model, refimpl.PrivacyEncoder):
         noise = output.local_guarantee(model.trained_for) if model.trained_for else {}
         output.show(args, {**facts, **model.get_config(), **noise})
@@ -108,14 +107,16 @@ def _onnx(found: Any) -> dict[str, Any]:
     }
 
 
-def _show_removable(args: argparse.Namespace, facts: dict[str, Any], model: Any) -> None:
-    from refimpl.linear.head import head_of
-    from refimpl.removal.certified_model import last_certificate
+def _show_removable(
+    args: argparse.Namespace, facts: dict[str, Any], contents: container.Contents
+) -> None:
+    from refimpl.removal.certified_model import CertifiedModel, fill_removable, last_certificate
 
+    model = fill_removable(CertifiedModel(), contents, args.model)
     entries, report = getattr(model, "ledger_", ()), model.removal_report_
     facts |= {
         **output.guarantee(model),
-        **_head(head_of(model)),
+        **_head(Head.read(contents)),
         "scope": report.guarantee.scope,
         "holds_rows": bool(entries),
         "weights_sha256": model.weights_sha256(),

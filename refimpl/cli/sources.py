@@ -118,10 +118,14 @@ def open_data(args: argparse.Namespace, request: Selection, **more: Any) -> Sour
     return Source(paths, request, **more)
 
 
-def open_model(path: Path, backend: str | None = None) -> Any:
+def read_model(path: Path) -> Contents:
     if (contents := saved.read(path)).kind not in KINDS:
         raise ValueError(f"{path} holds a {contents.kind}, not a classifier or a regressor")
-    return saved.from_contents(contents, path, backend)
+    return contents
+
+
+def open_model(path: Path, backend: str | None = None) -> Any:
+    return saved.from_contents(read_model(path), path, backend)
 
 
 def saved_guarantee(contents: Contents, head: Head) -> dict[str, Any]:

@@ -1,15 +1,16 @@
-"""The commands of a store: `add`, `forget`, `lookup` and `export`."""
+"""The commands that change a store: `add` and `forget`."""
 
 import argparse
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
-import refimpl
-from refimpl import Certificate, RemovableClassifier, container, disk
+from refimpl import Certificate, RemovableClassifier
 from refimpl.cli import options, output, sources
+from refimpl.cli.lookup import ROW_NUMBERS, STORE
 from refimpl.cli.options import command, flag, path, repeated, switch
 from refimpl.dispatch.devices import on_device
 from refimpl.inputs.ids import Id, as_stored
@@ -18,18 +19,16 @@ from refimpl.io.id_list import read_ids
 from refimpl.io.selection import fold
 from refimpl.io.source import Source
 from refimpl.linear.head import file_columns, head_of
-from refimpl.removal.certificate import PrivateModel, fields_of
+from refimpl.removal.certificate import fields_of
 from refimpl.removal.ledger import certificates_of, forgotten
 
-_STORE = path("store", "STORE", "a folder from `refimpl train --removable`")
 _EXACT = switch("--exact", "ids that look alike, such as Ann and ann, are different people")
-_ROW_NUMBERS = switch("--row-numbers", "the ids count rows from 0, whatever index those came with")
 _REQUEST = _EXACT, options.SIGN, options.SEED, options.BACKEND
 _FOR_MACHINES = ("id_salts", "hidden_ids", "history_sha256")
 
 
 @command(
-    _STORE,
+    STORE,
     sources.add_data,
     sources.add_label,
     flag("--id", "COL", "the column of ids; default: the store's"),
@@ -94,13 +93,13 @@ def _new_rows(args: argparse.Namespace, model: RemovableClassifier) -> Source:
 
 
 @command(
-    _STORE,
+    STORE,
     flag("names", "ID", "an id to forget", nargs="*"),
     flag("--group", "ID", "forget these whole people or, with no ID, those of --ids", nargs="*"),
     path("--ids", "FILE", "a file with one id a line, or a table"),
     flag("--id", "COL", "that table's column; default: the store's"),
     switch("--skip-unknown", "go on past ids that the store does not hold, and list them"),
-    _ROW_NUMBERS,
+    ROW_NUMBERS,
     sources.add_dialect,
     *_REQUEST,
 )
@@ -111,16 +110,14 @@ def forget(args: argparse.Namespace) -> None:
         raise argparse.ArgumentError(None, "a request names either ids or, after --group, people")
     with _certifying(args) as model:
         ledger, unit = model.ledger_, "row" if args.group is None else "group"
-        held, erased = (
-            set((unit == "group" and model.groups_) or model.ids_),
-            forgotten(ledger, unit),
-        )
+        held = set((unit == "group" and model.groups_) or model.ids_)
+        erased = forgotten(ledger, unit)
         names = _named_ids(args, model, {*held, *erased})
         if held.isdisjoint(names):  # whoever repeats a request may never have seen its certificate
             for earlier in certificates_of(names, ledger, unit):
                 _show_certificate(args, earlier)
-        request = options.given(args, ("exact", "skip_unknown", "row_numbers"))
-        model.forget(**request | {"ids" if args.group is None else "groups": names})
+        request: dict[str, Any] = {"ids" if args.group is None else "groups": names}
+        model.forget(**request, **options.given(args, ("exact", "skip_unknown", "row_numbers")))
         if not names and model.ledger_ == ledger:  # such a request only takes out an empty class
             raise argparse.ArgumentError(None, "name the ids to forget, or a file with --ids")
         for name in names:
@@ -163,60 +160,3 @@ def _show_certificate(args: argparse.Namespace, certificate: Certificate, done: 
         if models := certificate.private_models:
             facts["private_models"] = [f"certificate {m.number} ({m.time})" for m in models]
     output.show(args, facts, done)
-
-
-@command(
-    _STORE,
-    flag("name", "ID", "an id that is kept or forgotten", nargs="?"),
-    flag("--group", "ID", "in its place, a whole person"),
-    path("-o --output", "FILE", "write the certificate of its erasure, with every other id hidden"),
-    _ROW_NUMBERS,
-)
-def lookup(args: argparse.Namespace) -> None:
-    if (args.name is None) == (args.group is None):
-        raise argparse.ArgumentError(None, "name one id or, after --group, one person")
-    model = RemovableClassifier.load(args.store)
-    found = model.lookup(args.name, group=args.group, row_numbers=args.row_numbers)
-    for other in found.look_alikes:
-        output.note(f"{other!a} looks alike, but is another id; look it up too")
-    if args.output:
-        if found.certificate is None:
-            raise ValueError(f"the id {found.id!r} is kept, so it has no certificate of erasure")
-        container.require_writable(args.output, args.store)
-        container.write_atomically(args.output, f"{found.certificate.to_json()}\n".encode())
-
-    left_out = "certificate", "look_alikes", *(() if found.unit else ("unit", "group"))
-    facts = {name: fact for name, fact in vars(found).items() if name not in left_out}
-    if args.json:
-        output.show(args, facts | {"private_models": [*map(vars, found.private_models)]})
-        return
-    span = "made since it came" if found.rows else f"from before certificate {found.forgotten_by}"
-    note = f"private epsilon leaves out the store's own model: an export {span} is not private"
-    output.show(args, facts | {"private_models": len(found.private_models), "note": note})
-    header = "certificate", "time", "weights sha256", "epsilon", "built on", "does not cover"
-    output.table(header, map(_private_model_row, found.private_models))
-
-
-def _private_model_row(model: PrivateModel) -> tuple[object, ...]:
-    gaps = ["whoever knows its seed"] * model.seeded + ["its classes"] * (not model.classes_public)
-    return model.number, model.time, model.weights_sha256[:12], model.epsilon, model.start, gaps
-
-
-@command(
-    path("store", "MODEL", "a store; with --onnx, also its export or a private model"),
-    path("-o --output", "FILE", "the file to write", required=True),
-    switch("--onnx", "write ONNX, as is also done if FILE ends in .onnx"),
-)
-def export(args: argparse.Namespace) -> None:
-    as_onnx = args.onnx or args.output.suffix.lower() == ".onnx"
-    # Under the lock, an erasure that is under way comes first.
-    with disk.locked(container.model_file(args.store), only_reads=True):
-        model = sources.open_model(args.store)
-        container.require_writable(args.output, args.store, onnx=as_onnx)
-        if as_onnx:
-            refimpl.export_onnx(model, args.output)
-        elif isinstance(model, RemovableClassifier):
-            model.export(args.output)
-        else:
-            raise ValueError(f"{args.store} has no rows to leave out; convert it with --onnx")
-    output.show(args, {"model": str(args.output), **output.guarantee(model)})

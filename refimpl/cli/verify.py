@@ -1,15 +1,19 @@
 """`verify`: whether what a store, its export or its private model says of itself is true."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from refimpl import Certificate, VerificationError
+from refimpl import Certificate, VerificationError, container
 from refimpl.cli import options, output, sources
 from refimpl.cli.options import command, path, repeated
+from refimpl.io import saved
 from refimpl.io.files import read_text
-from refimpl.removal import ledger
+from refimpl.removal import ledger, store
+from refimpl.removal.certified_model import CertifiedModel, fill_removable
+from refimpl.removal.provenance import Provenance, signed
 
 
 @command(
@@ -19,20 +23,25 @@ from refimpl.removal import ledger
     options.BACKEND,
 )
 def verify(args: argparse.Namespace) -> None:
-    model = sources.open_model(args.store, args.backend)
-    (_verify_private if hasattr(model, "privacy_report_") else _verify_removable)(args, model)
+    if (contents := sources.read_model(args.store)).kind == store.KIND:
+        _verify_removable(args, fill_removable(CertifiedModel(args.backend), contents, args.store))
+    else:
+        _verify_private(args, contents)
 
 
-def _verify_private(args: argparse.Namespace, model: Any) -> None:
+def _verify_private(args: argparse.Namespace, contents: container.Contents) -> None:
     if args.public_key is None:
         raise ValueError(f"{args.store} is a private model, so it is checked with --public-key")
-    model.check_records(args.public_key)
-    facts = {"verified": True, "rows_checked": False, **output.guarantee(model)}
-    facts["public_key"] = model.provenance_.public_key
-    facts["built_on"] = [start.weights_sha256 for start in model.provenance_.starts]
+    head, report = saved.head_in(contents), saved.report_in(contents)
+    with container.reading(contents, contents.kind):
+        found = Provenance.read(contents)
+    (own := signed(found)).check(head, report, args.public_key)
+    facts = {"verified": True, "rows_checked": False, **sources.saved_guarantee(contents, head)}
+    facts["public_key"] = own.public_key
+    facts["built_on"] = [start.weights_sha256 for start in own.starts]
     erasures = [
-        {"certificate": each.number, "ids": each.ids, "unit": each.unit, **vars(found)}
-        for each, found in _followed(model, args)
+        {"certificate": each.number, "ids": each.ids, "unit": each.unit, **vars(exposure)}
+        for each, exposure in _followed(partial(own.exposure, head, report), args)
     ]
     if args.json:
         output.show(args, facts | {"erasures": erasures})
@@ -56,11 +65,11 @@ def _verdict(found: dict[str, Any]) -> str:
     )
 
 
-def _verify_removable(args: argparse.Namespace, model: Any) -> None:
+def _verify_removable(args: argparse.Namespace, model: CertifiedModel) -> None:
     entries, report = getattr(model, "ledger_", ()), model.removal_report_
     if not entries and args.public_key is None:
         raise ValueError(f"{args.store} was exported; verify its store, or give --public-key")
-    given = [certificate for certificate, _ in _followed(model, args)]
+    given = [certificate for certificate, _ in _followed(model.verify_certificate, args)]
     if args.public_key:
         model.check_records(args.public_key)
     facts: dict[str, Any] = {"verified": True, "rows_checked": bool(entries) and model.verify()}
@@ -78,12 +87,14 @@ def _verify_removable(args: argparse.Namespace, model: Any) -> None:
     output.show(args, facts)
 
 
-def _followed(model: Any, args: argparse.Namespace) -> Iterator[tuple[Certificate, Any]]:
+def _followed(
+    check: Callable[..., Any], args: argparse.Namespace
+) -> Iterator[tuple[Certificate, Any]]:
     """Each certificate of the files, and the model's answer on it."""
     for file in args.certificate:
         try:
             for certificate in ledger.from_text(read_text(file)):
-                yield certificate, model.verify_certificate(certificate, args.public_key)
+                yield certificate, check(certificate, args.public_key)
         except VerificationError as error:
             raise VerificationError(f"{file}: {error}") from error
 

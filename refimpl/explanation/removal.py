@@ -172,12 +172,14 @@ def _private_models(models: tuple[PrivateModel, ...], delta: float, is_grouped: 
     text = "Private models that were trained from the store, which an erasure does not change. "
     if not models:
         return f"{text}Its certificate lists them, and says how strongly they hide that person."
-    unit, of_rows = "group" if is_grouped else "id", epsilon_together(models, delta, "row")
+    unit, of_rows = "group" if is_grouped else "id", epsilon_together(models, delta, True)
     together = Strength(epsilon_together(models, delta), delta, math.hypot(*(m.mu for m in models)))
     return (
         f"{text}Up to this point the ledger records {len(models):,}. For each {unit}, erased or "
         f"not, against someone who has all of them and nothing else, {together}"
-        + when(is_grouped, f" For only some of a group's rows, epsilon is {number(of_rows)}.")
+        + " For "
+        + when(is_grouped, "only some of a group's rows, or for ")
+        + f"one of several ids that look alike, epsilon is {number(of_rows)}."
         + when(
             any(m.seeded for m in models), " A seed was used, so that holds only if it is secret."
         )

@@ -16,7 +16,7 @@ from refimpl.inputs.batches import is_stream, raw_batches
 from refimpl.inputs.encoding import Encoding, declarations
 from refimpl.inputs.ids import require_aligned
 from refimpl.linear.features import Features, require_declared
-from refimpl.linear.prediction import Head, hashed_with
+from refimpl.linear.prediction import Head
 
 
 class LinearModel(BaseEstimator):
@@ -107,9 +107,6 @@ class LinearModel(BaseEstimator):
         self.__dict__.update(layout, **({} if classes is None else {"classes_": classes}))
         self._columns, self.embedder_, self.encoding_ = {}, embedder, encoding
 
-    def _check_layout(self, X: Any, checked: Array) -> None:
-        head_of(self).check_layout(X, checked)
-
 
 class LinearClassifier(ClassifierMixin, LinearModel):
     """The logits of a row x are `coef_ @ x + intercept_`, one for each of `classes_`."""
@@ -177,13 +174,6 @@ def head_of(model: LinearModel) -> Head:
         known.get("embedder_"),
         known.get("encoding_"),
     )
-
-
-def hashed_names(model: LinearModel) -> list[Any]:
-    """What the weights stand for, which their hash covers too."""
-    head = head_of(model)
-    classes = [] if head.classes is None else head.classes.tolist()
-    return classes + hashed_with(head.embedder, head.encoding)
 
 
 def use_embedder(model: LinearModel, given: Any) -> None:

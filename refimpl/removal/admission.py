@@ -1,27 +1,21 @@
-"""Which ids, rows and classes a fit, an addition or an erasure may take. Any doubt stops it."""
+"""Which ids, rows and classes a fit or an addition may take. Any doubt stops it."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import compress
 from typing import Any
 
 import numpy as np
-from scipy.sparse import issparse
 
-from refimpl import protected
-from refimpl.dispatch import Array, sharding_of
-from refimpl.inputs.batches import Batch, checked
+from refimpl.dispatch import Array
 from refimpl.inputs.ids import (
     Id,
-    InvalidId,
     aliases,
     as_stored,
     each_id,
-    fault,
     has_other_index,
     listed,
     of_one_kind,
-    parts,
     person,
     request_ids,
     require_aligned,
@@ -29,11 +23,10 @@ from refimpl.inputs.ids import (
     row_ids,
 )
 from refimpl.inputs.labels import classes_in, on_host, plain, require_comparable
-from refimpl.inputs.reading import TableReader
-from refimpl.inputs.sparse import CompressedRows
-from refimpl.inputs.spelling import lacks_digits, loosely
+from refimpl.inputs.spelling import loosely
 from refimpl.inputs.tables import Table
 from refimpl.removal.certificate import Guarantee
+from refimpl.removal.erasure import PLURALS, UNLESS_DIFFERENT, alike, is_text
 from refimpl.removal.ledger import Ledger, forgotten, private_models
 from refimpl.removal.matrix import loose_hashes
 from refimpl.removal.retained import RemovalState, Retained
@@ -42,23 +35,6 @@ from refimpl.removal.usefulness import check_addition
 
 _RUN = 3
 """So many held rows in a row are no coincidence."""
-_PLURALS = {"row": "ids", "group": "groups"}
-_UNLESS_DIFFERENT = "if they are different people, pass --exact or exact=True; nothing was changed"
-
-
-def checked_rows(X: Any, y: Any, reader: TableReader | None = None) -> tuple[Array, Array]:
-    """With a `reader`, the rows may be a `Table`, or a narrow matrix with gaps."""
-    if (sharded := sharding_of(X)) is not None and sharded.spans_processes:
-        raise ValueError(
-            "X spans several processes, but a removable model keeps its rows in one; "
-            "gather them, and fit there"
-        )
-    if reader is None and issparse(X) and X.ndim == 2 and 0 not in X.shape:
-        X = CompressedRows.of(X, 0)
-    x, labels, _ = checked(Batch(X, y), table_reader=reader)
-    if labels.ndim != 1:
-        raise ValueError(f"y should be a 1d array, with a value a row, not {labels.shape}")
-    return x, labels
 
 
 def fit_ids(ids: Any, X: Any, y: Any, x: Array) -> tuple[list[Id], bool]:
@@ -116,7 +92,9 @@ def continued_ledger(
         return (), numbered
     for unit, names in () if numbered else {"row": ids, "group": groups or ids}.items():
         held = set(old.rows.names(unit))
-        if back := _alike([n for n in names if n not in held], forgotten(old.ledger, unit)):
+        if held.isdisjoint(names):  # the old groups may now be the ids, or the reverse
+            names = [*ids, *(groups or ())]
+        if back := alike([n for n in names if n not in held], forgotten(old.ledger, unit)):
             raise ValueError(
                 f"this fit brings back ids that are, or look like, forgotten ones: {listed(back)}; "
                 "leave their rows out. If they have come back, add them afterwards, with returning="
@@ -207,7 +185,7 @@ def added_ids(
         )
     groups, back = _admitted(groups, state, "group", returning, exact)
     erased = forgotten(state.ledger)
-    for name, others in _alike(names, erased).items():
+    for name, others in alike(names, erased).items():
         if not exact or str(name) in map(str, others):
             raise ValueError(
                 f"the id {name!a} is, or looks like, that of a row which was forgotten, by "
@@ -223,27 +201,27 @@ def _admitted(
     names: list[Id], state: RemovalState, unit: str, returning: Any, exact: bool
 ) -> tuple[list[Id], tuple[Id, ...]]:
     """New rows' ids or groups as the model spells them, and those that come back."""
-    held, what = dict.fromkeys(state.rows.live_ids(unit)), _PLURALS[unit]
+    held, what = dict.fromkeys(state.rows.live_ids(unit)), PLURALS[unit]
     known = {**held, **forgotten(state.ledger, unit)}
-    if not _is_text(names[0]) and all(_is_text(person(name)) for name in known):
+    if not is_text(names[0]) and all(is_text(person(name)) for name in known):
         raise ValueError(f"this model's {what} are strings, so {names[0]!r} cannot be one")
     names = as_stored(names, known, exact)
-    aliases(dict.fromkeys(filter(_is_text, names)), what)
+    aliases(dict.fromkeys(filter(is_text, names)), what)
     new = [name for name in dict.fromkeys(names) if name not in held]
-    if state.numbered and (len(new) < len(names) or any(map(_is_text, new))):
+    if state.numbered and (len(new) < len(names) or any(map(is_text, new))):
         raise ValueError(
             "this model's ids are row numbers, so each new row needs an integer that no other row "
             "has; give no ids, and the numbers go on"
         )
-    if odd := [name for name in new if _is_text(name) and not _is_text(next(iter(held)))]:
+    if odd := [name for name in new if is_text(name) and not is_text(next(iter(held)))]:
         raise ValueError(f"this model's {what} are integers, so {odd[0]!r} cannot be one")
     returning = as_stored(request_ids(returning), known, exact)
     back = returned_ids(new, returning, state.ledger, exact, unit)
-    for name, others in () if exact else _alike(new, [*held, *new]).items():
+    for name, others in () if exact else alike(new, [*held, *new]).items():
         if others := [other for other in others if other != name]:
             raise ValueError(
                 f"the new id {name!a} looks like {listed(others)}; if they are one person, spell "
-                f"the id one way, and {_UNLESS_DIFFERENT}"
+                f"the id one way, and {UNLESS_DIFFERENT}"
             )
     return names, back
 
@@ -259,7 +237,7 @@ def returned_ids(
     erased = forgotten(ledger, unit)
     back: dict[Id, Id] = {}
     refused: dict[Id, Id] = {}
-    for name, others in _alike(new, erased).items():
+    for name, others in alike(new, erased).items():
         meant = name if name in erased else next((n for n in others if n in returning), others[0])
         if name in returning or meant in returning:
             back[name] = meant
@@ -270,7 +248,7 @@ def returned_ids(
         raise ValueError(
             f"the id {name!a}{which} was forgotten, by certificate {erased[meant]}; leave out the "
             f"rows of {listed(refused)}, or name whoever has come back with --returning or "
-            f"returning=; {_UNLESS_DIFFERENT if which else 'nothing was changed'}"
+            f"returning=; {UNLESS_DIFFERENT if which else 'nothing was changed'}"
         )
     if idle := [name for name in returning if name not in {*back, *back.values()}]:
         raise ValueError(f"{listed(idle)} cannot be returning: that takes a forgotten id's rows")
@@ -322,140 +300,6 @@ def require_new(rows: Retained, added: Retained, by_id: bool) -> None:
             "leave them out, with any that were erased, or if they really came twice, pass --again "
             "or again=True"
         )
-
-
-def asked_for(ids: Any, groups: Any, state: RemovalState) -> tuple[Any, str]:
-    """The ids of a request, and the unit that they name."""
-    if ids is not None and groups is not None:
-        raise TypeError("name either ids or groups, and not both")
-    if groups is not None and state.numbered:
-        raise ValueError("this model has no groups: its ids are row numbers; nothing was changed")
-    return (ids, "row") if groups is None else (groups, "group")
-
-
-def erased_ids(
-    ids: Any, unit: str, state: RemovalState, *, exact: bool, skip_unknown: bool, row_numbers: bool
-) -> tuple[tuple[Id, ...], list[Id]]:
-    """The ids to erase, and those to skip. Unless `exact`, no id that looks like one is left."""
-    if not (names := request_ids(ids, state.rows.count)):
-        return (), []
-    require_row_numbers(state, row_numbers)
-    held, unheld = dict.fromkeys(state.rows.live_ids(unit)), []
-    if not all(name in held for name in names):
-        erased = forgotten(state.ledger, unit)
-        names = tuple(dict.fromkeys(as_stored(names, {**held, **erased}, exact)))
-        unheld = [name for name in names if name not in held]
-        protected.refuse_key_text(*unheld)
-        if not exact:
-            require_right_unit([name for name in unheld if name not in erased], unit, state)
-        if not exact and (short := [n for n in unheld if n not in erased and lacks_digits(str(n))]):
-            raise InvalidId(
-                f"the id {short[0]!r} may have lost its last digits; take it in full from where it "
-                "came; nothing was changed"
-            )
-    if state.rows.groups and unit == "row" and not exact:
-        _require_no_later_rows(names, state)
-    for name in names:
-        held.pop(name, None)
-    if not exact and (unheld or not state.rows.shared.isdisjoint(map(person, names))):
-        _require_no_survivor(names, unheld, held, forgotten(state.ledger, unit))
-    if unheld and not skip_unknown:
-        raise ValueError(f"{_why_unheld(unheld, unit, state)}; nothing was changed")
-    for name in () if exact else unheld:
-        if why := fault(name):
-            raise InvalidId(f"the id {name!r} {why}; nothing was changed")
-        if state.numbered and _is_text(name):
-            raise ValueError(f"{_why_unheld([name], unit, state)}; nothing was changed")
-    if not held:
-        raise ValueError("cannot forget every row; delete the model instead")
-    skipped = set(unheld)
-    return tuple(name for name in names if name not in skipped), unheld
-
-
-def require_right_unit(unknown: list[Id], unit: str, state: RemovalState) -> None:
-    """A person's id that is taken for a row's, and skipped, would leave all their rows."""
-    other = "row" if unit == "group" else "group"
-    for name in _alike(unknown, set(state.rows.live_ids(other))) if state.rows.groups else ():
-        cure = "with --group or groups=" if other == "group" else "as an id"
-        raise ValueError(
-            f"{name!a} is not among the {_PLURALS[unit]}, but among the {_PLURALS[other]}; name it "
-            f"{cure}; nothing was changed"
-        )
-
-
-def _require_no_later_rows(names: Collection[Id], state: RemovalState) -> None:
-    """In a store that took groups later, an older id is a person's, who may have newer rows."""
-    if state.ledger[0].unit is not None:
-        return
-    pairs, asked = [*zip(state.rows.ids, state.rows.names("group"), strict=True)], set(names)
-    people = {name for name, group in pairs if name == group and name in asked}
-    for group in (group for name, group in pairs if group in people and name not in asked):
-        raise ValueError(
-            f"the id {group!a} is also a group, which has other rows; to forget the person, name "
-            "it with --group or groups=, and to forget only the rows of that id, pass --exact or "
-            "exact=True; nothing was changed"
-        )
-
-
-def require_row_numbers(state: RemovalState, confirmed: bool) -> None:
-    if state.index_ignored and not confirmed:
-        raise ValueError(
-            "this model's ids are row numbers, from 0, but its rows came with another index, so "
-            "an id could mean the wrong row; to go by the index, fit with ids=X.index or --id, and "
-            "to go by the row numbers, pass row_numbers=True or --row-numbers"
-        )
-
-
-def _require_no_survivor(
-    names: Iterable[Id], unheld: list[Id], kept: Collection[Id], erased: dict[Id, int]
-) -> None:
-    wholes = {part: name for name in unheld if name not in erased for part in parts(str(name))}
-    unknown = set(unheld)
-    for name, others in _alike([*names, *wholes], kept).items():
-        if name in wholes:
-            raise ValueError(
-                f"the id {wholes[name]!a} is unknown, but {listed(others)} is held, and is part of "
-                f"it; name each id alone, or {_UNLESS_DIFFERENT}"
-            )
-        what = f"looks like {listed(others)}, which would be kept"
-        if name in erased:
-            what = f"was already forgotten, by certificate {erased[name]}, but {listed(others)}"
-            what += " is kept"
-        elif name in unknown:
-            what = f"is unknown, but one is spelled {listed(others)}"
-        raise ValueError(
-            f"the id {name!a} {what}; if they are one person, name each spelling that is held, and "
-            + _UNLESS_DIFFERENT
-        )
-
-
-def _why_unheld(names: list[Id], unit: str, state: RemovalState) -> str:
-    name, erased = names[0], forgotten(state.ledger, unit)
-    why = "is unknown"
-    if name in erased:
-        why = f"was already forgotten, by certificate {erased[name]}"
-    elif _is_text(name) and not _is_text(state.rows.live_ids(unit)[0]):
-        why += (
-            f": this model's {_PLURALS[unit]} are integers" + ", its row numbers" * state.numbered
-        )
-    elif unit == "row" and state.rows.groups:
-        why += ", or went with its group"
-    return f"the id {name!r} {why}" + (
-        f" (and {len(names) - 1} more not held)" if names[1:] else ""
-    )
-
-
-def _alike(names: Sequence[Id], others: Iterable[Id]) -> dict[Id, list[Id]]:
-    """For each name that has any, those of `others` that may be the same person."""
-    keys = {name: person(name) for name in names}
-    found: dict[Id, list[Id]] = {key: [] for key in keys.values()}
-    for other in others if names else ():
-        found.get(person(other), []).append(other)
-    return {name: found[key] for name, key in keys.items() if found[key]}
-
-
-def _is_text(name: Id) -> bool:
-    return isinstance(name, str)
 
 
 def _keys(rows: Retained, by_id: bool) -> list[int]:

@@ -13,6 +13,7 @@ from refimpl.removal.certificate import (
     Certificate,
     PrivateModel,
     VerificationError,
+    check_certificate,
     check_seal,
     epsilon_together,
 )
@@ -27,7 +28,6 @@ from refimpl.removal.ledger import (
     private_models,
     returns,
 )
-from refimpl.removal.publication import check_certificate
 from refimpl.removal.retained import Retained
 
 
@@ -55,7 +55,8 @@ class Lookup:
         δ at which together they hide it. They do not cover the store's own model, which is not
         private for the rows it holds.
     look_alikes
-        Other ids, kept or forgotten, that may be the same person's.
+        Other ids, kept or forgotten, that may be the same person's. Private models take them
+        for one person, so `private_epsilon` is then that of a part of a person.
 
     Examples
     --------
@@ -94,6 +95,11 @@ def look_up(name: Id, unit: str, rows: Retained, ledger: Ledger) -> Lookup:
                 f"the store knows no row {name!r}{hint}; a person's erasure keeps no id of their "
                 "rows, so look up a person with --group or group="
             )
+        if rows.groups:
+            raise ValueError(
+                f"the store holds no row of the group {name!r}, and never erased it whole{hint}; "
+                "if its rows were erased one by one, look those up"
+            )
         raise ValueError(f"the store has never held the id {name!r}{hint}")
     last = max(
         (number for number, entry in naming(ledger, unit) if name in entry.ids), default=None
@@ -111,7 +117,7 @@ def look_up(name: Id, unit: str, rows: Retained, ledger: Ledger) -> Lookup:
         came_back_with=None if last is None else returns(ledger, name, after=last),
         erasure_epsilon=erasure_epsilon(ledger, erased[name]) if name in erased else None,
         private_models=models + built_on(models, ledger),
-        private_epsilon=epsilon_together(models, entry.delta, own_unit),
+        private_epsilon=epsilon_together(models, entry.delta, own_unit == "row" or bool(alike)),
         delta=entry.delta,
         look_alikes=alike,
     )

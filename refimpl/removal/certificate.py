@@ -4,16 +4,17 @@ import hashlib
 import hmac
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Protocol, Self
 
 import numpy as np
 
-from refimpl.accounting import gaussian_epsilon
+from refimpl.accounting import calibrate_mu, gaussian_epsilon
 from refimpl.dispatch import Array, to_host
 from refimpl.inputs.ids import Id as Id
 from refimpl.inputs.ids import request_ids
+from refimpl.linear.prediction import Head, hashed_with
 from refimpl.removal import signatures
 
 CERTIFICATE_VERSION = 3
@@ -100,15 +101,15 @@ class Costly(Protocol):
     def mu(self) -> float: ...
 
 
-def epsilon_together(models: Sequence[Costly], delta: float, unit: str | None = None) -> float:
+def epsilon_together(models: Sequence[Costly], delta: float, partial: bool = False) -> float:
     """Gaussian releases compose to one, whose μ² is the sum of theirs.
 
-    The models hide a whole person. To take a "row" from one is to remove that person and add
-    another, which doubles μ.
+    The models hide a whole person. A `partial` erasure takes only some of their rows. That is to
+    remove the person and add another, which doubles μ.
     """
     if not models:
         return 0.0
-    mu = math.hypot(*(model.mu for model in models)) * (2 if unit == "row" else 1)
+    mu = math.hypot(*(model.mu for model in models)) * (2 if partial else 1)
     return gaussian_epsilon(math.nextafter(mu, math.inf) if len(models) > 1 else mu, delta)
 
 
@@ -156,6 +157,9 @@ class Certificate(Guarantee):
         For "forget", the private models that were published before it, and the ε at which together
         they hide each id, at `delta`. It also covers every model that is later built on them. For
         "publish", that one model.
+    joined
+        True if one of the ids looks like another of the store's. Private models take such ids for
+        one person, so `private_epsilon` is then that of a part of a person, as for a "row".
     public_key, signature
         The signer's Ed25519 key, and its signature on `sha256`, both in hexadecimal.
     history_sha256
@@ -196,6 +200,12 @@ class Certificate(Guarantee):
     hidden_ids: tuple[str, ...] = ()
     extract_of: str | None = None
     unit: str | None = None
+    joined: bool | None = None
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether an id may name only some rows of what private models took for one person."""
+        return self.unit == "row" or bool(self.joined)
 
     def only(self, ids: Any) -> Self:
         """A copy that names these ids and hides the others. Its hash and signature still hold.
@@ -277,6 +287,28 @@ def check_seal(certificate: Certificate, what: str = "the certificate") -> None:
         raise VerificationError(f"{what} does not match its signature: a field has been changed")
 
 
+def check_certificate(certificate: Certificate, matches: Mapping[str, bool]) -> None:
+    """The part of `verify` that needs no solver.
+
+    `matches` names each thing that the certificate holds a hash of, and says if it still agrees.
+    """
+    check_seal(certificate)
+    for what, agrees in matches.items():
+        if not agrees:
+            raise VerificationError(f"the {what} are not those last certified")
+    radius = certificate.radius
+    if certificate.mechanism != ("guo" if radius is None else "measured"):
+        raise VerificationError("the certificate's mechanism does not go with its radius")
+    if radius is not None:
+        if not 0 <= (share := certificate.encoding_share or 0) < 1:
+            raise VerificationError("the certificate's encoding takes no share between 0 and 1")
+        mu = calibrate_mu(certificate.epsilon, certificate.delta) * math.sqrt(1 - share)
+        if not certificate.sigma * mu >= 2 * radius * (
+            1 - 1e-12
+        ):  # machines round μ apart
+            raise VerificationError("the certificate's sigma is too small for its epsilon")
+
+
 def action_of(entry: Certificate) -> str:
     """An older certificate names none, and is of the fit or of a removal."""
     return entry.action or ("fit" if entry.previous_sha256 is None else "forget")
@@ -340,6 +372,13 @@ def weights_hash(names: list[Any], weights: Iterable[Array], salt: bytes = b"") 
     for array in arrays:
         digest.update(array.data)
     return hmac.new(salt, digest.digest(), "sha256").hexdigest() if salt else digest.hexdigest()
+
+
+def head_hash(head: Head, salt: bytes = b"") -> str:
+    """It covers the classes, the embedder and the encoding. Private weights need no salt."""
+    names = [] if head.classes is None else head.classes.tolist()
+    names += hashed_with(head.embedder, head.encoding)
+    return weights_hash(names, (head.coef, head.intercept), salt)
 
 
 def _has_salts(certificate: Certificate) -> bool:

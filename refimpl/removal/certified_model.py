@@ -1,54 +1,52 @@
-"""The half of `RemovableClassifier` that issues no certificate: checking it, and its files."""
+"""The half of `RemovableClassifier` that issues no certificate: checking it, and its files.
+
+The commands that only read a store use it alone, since scikit-learn takes a second to import.
+"""
 
 import os
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
-from sklearn.utils.validation import check_is_fitted
 
 from refimpl import container, disk, protected
 from refimpl.dispatch import Array, to_host
 from refimpl.inputs.ids import Id, request_ids
-from refimpl.linear.head import (
-    LinearClassifier,
-    fill_head,
-    hashed_names,
-    head_contents,
-    use_embedder,
-)
-from refimpl.removal import admission, audit, ledger, store, updates
+from refimpl.linear.prediction import Head
+from refimpl.removal import audit, erasure, ledger, store
 from refimpl.removal.certificate import (
     Certificate,
     VerificationError,
+    check_certificate,
+    head_hash,
     require_certificate,
-    weights_hash,
 )
 from refimpl.removal.ledger import Ledger
-from refimpl.removal.publication import check_certificate
 from refimpl.removal.retained import RemovalReport, RemovalState
 from refimpl.removal.signatures import PublicKey, SigningKey
 
 Model = TypeVar("Model", bound="CertifiedModel")
 
 
-class CertifiedModel(LinearClassifier):
+class CertifiedModel:
     """Weights under a certificate and, unless they were exported, the rows and the ledger."""
 
-    class_weight: Mapping[Any, float] | None
     signing_key: SigningKey | None
     removal_report_: RemovalReport
-    _kind = store.KIND
+    _kind: ClassVar[str] = store.KIND
     _state: RemovalState | None = None
     """None in an exported model."""
     _homes: store.Homes = ()
     """Where the rows were loaded from and saved to. A copy or a pickle has them too."""
     _loaded_sha256: str | None = None
     """Of an export's weights. An unsigned export has no other record of them."""
+
+    def __init__(self, backend: str | None = None) -> None:
+        self.backend = backend
 
     def lookup(
         self, id: Any = None, *, group: Any = None, row_numbers: bool = False
@@ -64,11 +62,11 @@ class CertifiedModel(LinearClassifier):
         """
         with self._lock:
             state = self._require_rows()
-            asked, unit = admission.asked_for(id, group, state)
+            asked, unit = erasure.asked_for(id, group, state)
             if len(names := request_ids(asked)) != 1:
                 raise ValueError(f"lookup takes one id, not {len(names)}")
             protected.refuse_key_text(*names)
-            admission.require_row_numbers(state, row_numbers)
+            erasure.require_row_numbers(state, row_numbers)
             self._check_hashes(hash_again=False)
             return audit.look_up(names[0], unit, state.rows, state.ledger)
 
@@ -78,10 +76,12 @@ class CertifiedModel(LinearClassifier):
         Returns True or raises `VerificationError`; a sound model fails with probability below
         1e-9. It detects mistakes and tampering. It cannot prove that the noise was random.
         """
+        from refimpl.removal.updates import solve_again  # the solver is slow to import
+
         with self._lock:
-            state = self._require_rows()
+            state, head = self._require_rows(), self._head()
             self.check_records()  # before the certificate's class weights are trusted
-            updates.solve_again(state, self.classes_, self._weights(), self.coef_, self.backend)
+            solve_again(state, head.classes, self._weights(), head.coef, self.backend)
         return True
 
     def verify_certificate(
@@ -102,10 +102,10 @@ class CertifiedModel(LinearClassifier):
         """
         require_certificate(certificate)
         with self._lock:
-            check_is_fitted(self)
+            sha256 = self.weights_sha256()
             if public_key is not None:
                 proof = self.removal_report_.proof
-                audit.check_follows(proof, self.weights_sha256(), certificate, public_key)
+                audit.check_follows(proof, sha256, certificate, public_key)
             elif self._state is None:
                 raise ValueError("this model was exported, so it has no ledger; give public_key")
             else:
@@ -131,9 +131,7 @@ class CertifiedModel(LinearClassifier):
 
     def weights_sha256(self) -> str:
         """The hash of the weights as they are now, which their certificate should hold."""
-        check_is_fitted(self)
-        salt = self.removal_report_.salt
-        return weights_hash(hashed_names(self), (self.coef_, self.intercept_), salt)
+        return head_hash(self._head(), self.removal_report_.salt)
 
     @property
     def ledger_(self) -> Ledger:
@@ -210,10 +208,10 @@ class CertifiedModel(LinearClassifier):
         embedder: Any = None,
     ) -> Self:
         """Open a file from `save` or `export`, as `refimpl.load` does."""
-        model = cls()
-        model.backend, model.signing_key = backend, signing_key
+        model = cls(backend=backend)
+        model.signing_key = signing_key
         fill_removable(model, container.read(container.model_file(path)), path)
-        use_embedder(model, embedder)
+        model._use_embedder(embedder)
         return model
 
     @classmethod
@@ -262,8 +260,8 @@ class CertifiedModel(LinearClassifier):
         return lock
 
     def _require_rows(self, error: type[Exception] = ValueError) -> RemovalState:
-        check_is_fitted(self)
         if self._state is None:
+            self._head()  # which refuses a model that is not fitted
             raise error("this model was exported, so it has no rows and no ledger; use its store")
         return self._state
 
@@ -274,7 +272,6 @@ class CertifiedModel(LinearClassifier):
 
     def _check_hashes(self, hash_again: bool) -> None:
         """The rows were hashed as they were read. To `hash_again` finds a change in memory."""
-        check_is_fitted(self)
         if self._state is not None:
             self._state.check(hash_again)
         self._check_weights()
@@ -285,17 +282,35 @@ class CertifiedModel(LinearClassifier):
         """A file of format 1 or 2 may have kept a class whose last row was forgotten."""
         if self._state is None or self.removal_report_.classes_public:
             return False
-        return len(self._state.rows.occurring(self.classes_)) < len(self.classes_)
+        classes: Array = self._head().classes
+        return len(self._state.rows.occurring(classes)) < len(classes)
 
     def _contents(self, state: RemovalState | None) -> container.Contents:
-        contents = head_contents(self, store.SETTINGS)
+        contents = self._head_contents()
         store.add_report(contents, self.removal_report_)
         if state is not None:
             store.add_state(contents, state)
         return contents
 
     def _weights(self) -> Array:
-        return np.column_stack([to_host(self.coef_), to_host(self.intercept_)]).astype(np.float64)
+        head = self._head()
+        return np.column_stack([to_host(head.coef), to_host(head.intercept)]).astype(np.float64)
+
+    # The estimator replaces the rest, since it keeps the head in scikit-learn's attributes.
+
+    def _head(self) -> Head:
+        return self._saved
+
+    def _head_contents(self) -> container.Contents:
+        return self._saved.contents(self._settings)
+
+    def _fill_head(self, contents: container.Contents) -> None:
+        self._saved, config = Head.read(contents), contents.sections["config"]
+        declared = {"declared": config["declared"]} if "declared" in config else {}
+        self._settings = {name: config[name] for name in store.SETTINGS} | declared
+
+    def _use_embedder(self, embedder: Any) -> None:
+        """Only the estimator embeds."""
 
 
 def last_certificate(model: CertifiedModel) -> Certificate | None:
@@ -325,10 +340,9 @@ def fill_removable(
 ) -> Model:
     """Give an unfitted model what the file or the store at `path` holds."""
     with container.reading(contents, store.KIND):
-        report = store.read_report(contents)
-        fill_head(model, contents, store.SETTINGS, report.classes_public)
-        model.class_weight = dict(report.class_weight) or None
-        model.removal_report_, model._state = report, store.read_state(contents, report)
+        model.removal_report_ = store.read_report(contents)
+        model._fill_head(contents)
+        model._state = store.read_state(contents, model.removal_report_)
     if model._state is None:
         model._loaded_sha256 = model.weights_sha256()
     else:

@@ -2,34 +2,46 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
-from refimpl import checks, container, protected
+from refimpl import checks, container
 from refimpl.accounting.charges import noting_charges, now
-from refimpl.dispatch import Array, known_backend, to_host
-from refimpl.embedding import Embedder
-from refimpl.inputs import containers, raw, sparse, tables
-from refimpl.inputs.ids import require_aligned
+from refimpl.dispatch import Array, known_backend
+from refimpl.inputs import raw
 from refimpl.inputs.labels import class_indices, classes_for, classes_in, listed_classes
 from refimpl.inputs.reading import TableReader
-from refimpl.inputs.tables import Table, as_table
-from refimpl.linear.head import file_columns, head_of
-from refimpl.linear.prediction import hashed_with
+from refimpl.linear.head import (
+    LinearClassifier,
+    file_columns,
+    fill_head,
+    head_contents,
+    head_of,
+    use_embedder,
+)
+from refimpl.linear.prediction import Head, hashed_with
 from refimpl.mechanisms.keys import NoiseKey, key_on_stream, require_eager
-from refimpl.removal import admission, ledger, matrix, settings, signatures, store, tabular, updates
-from refimpl.removal.certificate import Certificate, Guarantee
+from refimpl.removal import (
+    admission,
+    erasure,
+    intake,
+    ledger,
+    private_models,
+    settings,
+    signatures,
+    store,
+    tabular,
+    updates,
+)
+from refimpl.removal.certificate import Certificate, Guarantee, check_certificate
 from refimpl.removal.certified_model import CertifiedModel
 from refimpl.removal.ledger import Ledger, PendingEntry
-from refimpl.removal.publication import check_certificate
 from refimpl.removal.retained import RemovalReport, RemovalState, Retained
 from refimpl.removal.signatures import SigningKey
-from refimpl.removal.solving import require_room
 
 
-class RemovableClassifier(CertifiedModel):
+class RemovableClassifier(CertifiedModel, LinearClassifier):
     """A linear classifier that can forget rows, and certify that it has.
 
     After `forget`, the weights are (epsilon, delta)-indistinguishable from those of a fit that
@@ -172,29 +184,18 @@ class RemovableClassifier(CertifiedModel):
             Start a new ledger, which is tied to no file. A forgotten id is still refused.
         """
         guarantee = self._check_settings()
-        embedder, is_sparse = raw.own_embedder(self.embedder), sparse.is_sparse(X)
-        reader = TableReader(self.columns, self.text, tabular.no_embedding)
-        is_table = self.columns is not None or bool(reader.text)
-        if may_be_table := is_table or (embedder is None and not is_sparse):
-            x, labels = admission.checked_rows(
-                X if is_table else tabular.in_one_piece(X), y, reader
-            )
-        else:
-            X = X if embedder is None else raw.unmistakable(X)
-            x, labels = admission.checked_rows(raw.stand_in(X, embedder), y)
+        given = intake.first_rows(X, y, raw.own_embedder(self.embedder), self.columns, self.text)
+        labels = given.labels
         if (listed := listed_classes(self.classes)) is None:
             classes = classes_in(labels)
         else:
             classes = classes_for(listed, labels.dtype.kind == "U")
         indices = class_indices(labels, classes)
-        names, index_ignored = admission.fit_ids(ids, X, y, x)
-        if people := admission.row_groups(groups, ids, X, y, x):
+        names, index_ignored = admission.fit_ids(ids, given.X, y, given.x)
+        if people := admission.row_groups(groups, ids, given.X, y, given.x):
             admission.require_one_owner(names, people)
-        layout = x.layout() if isinstance(x, Table) and tabular.is_plain_columns(X) else None
-        if may_be_table and not is_table:
-            by_units = self.radius is None and guarantee.radius is not None
-            if not (is_table := tabular.is_table(x, people or names, by_units)):
-                x = tabular.as_matrix(X, x)
+        owners, has_radius = people or names, self.radius is not None
+        given = given.settled(owners, by_units=not has_radius and guarantee.radius is not None)
         with self._lock:
             old = self._state
             earlier = old.ledger if old and listed is None else ()
@@ -203,40 +204,24 @@ class RemovableClassifier(CertifiedModel):
                 old, names, people, ids is None, overwrite
             )
             pending = self._pending("fit", entries, signing_key, grouped=bool(people))
-            key, encoding, cells = self._key(len(entries)), None, None
-            if is_table:
-                if reader.text:
-                    embedder = embedder or Embedder(images=False)
-                    x = tables.read(X, x.schema, partial(raw.embedded, embedder=embedder))
-                table, keeps_radius = as_table(x), self.radius is not None
+            key, given, encoding = self._key(len(entries)), given.embedded(), None
+            if given.is_table:
                 encoding, guarantee = tabular.encoding_of(
-                    x, self.columns, names, people, guarantee, keeps_radius, key
+                    given.x, self.columns, owners, guarantee, has_radius, key
                 )
-                stand_in = np.broadcast_to(np.float32(0), (len(table), encoding.width))
-                require_room(stand_in, len(classes), guarantee)
-                layout, cells, values = table.layout(), matrix.cells_of(table), encoding.rows(table)
-                like = values if isinstance(x, Table) else x
-            else:
-                if (vectors := raw.embedded(X, embedder)) is not X:
-                    X = x = containers.features(vectors)
-                raw.require_record(embedder, x.shape[1])
-                layout = layout or containers.layout(X, x)
-                if not is_sparse:  # before the copy
-                    require_room(to_host(x), len(classes), guarantee)
-                values = matrix.copy_of(x, is_sparse)
-                like = sparse.expanded(x[:1]) if isinstance(x, sparse.CompressedRows) else x
+            values, cells, like, layout = given.for_fit(encoding, len(classes), guarantee)
             rows = Retained.of(values, indices, names, people, cells)
             if old and ledger.private_models(entries):
                 admission.require_same_people(old.rows, rows)
             settings.check_scale(guarantee, rows.x)
             report = RemovalReport(guarantee, listed is not None, "", b"", pairs)
             state = RemovalState(rows, b"", entries, 0.0, index_ignored, numbered)
-            reading = hashed_with(embedder, encoding)
+            reading = hashed_with(given.embedder, encoding)
             update = updates.new_weights(
                 pending, report, state, classes, key, like, self.backend, reading
             )
             carried = self._carried_over(state, layout, overwrite)
-            self._adopt(classes, layout, embedder, encoding)
+            self._adopt(classes, layout, given.embedder, encoding)
             self.__dict__.update(update, **carried)
         return self
 
@@ -284,32 +269,16 @@ class RemovableClassifier(CertifiedModel):
         with self._lock:
             state, report = self._require_rows(), self.removal_report_
             pending = self._pending("add", state.ledger, signing_key, groups is not None)
-            embedder, encoding = (head := head_of(self)).embedder, head.encoding
-            if encoding is None:
-                X = X if embedder is None else raw.unmistakable(X)
-                x, labels = admission.checked_rows(raw.stand_in(X, embedder), y)
-            else:
-                require_aligned(X=X, y=y)
-                unembedded = tables.read(X, encoding.schema, tabular.no_embedding)
-                x, labels = admission.checked_rows(unembedded, y, TableReader())
+            given = intake.more_rows(X, y, head := head_of(self))
             is_public = report.classes_public
-            classes = admission.widened_classes(self.classes_, new_classes, labels, is_public)
-            indices, people = (
-                class_indices(labels, classes),
-                admission.row_groups(groups, ids, X, y, x),
-            )
+            classes = admission.widened_classes(self.classes_, new_classes, given.labels, is_public)
+            indices = class_indices(given.labels, classes)
+            people = admission.row_groups(groups, ids, given.X, y, given.x)
             names, people, back, index_ignored = admission.added_ids(
-                ids, people, X, y, x, state, returning, exact
+                ids, people, given.X, y, given.x, state, returning, exact
             )
-            rows, cells = self._relabelled(state.rows, self.classes_, classes, bool(people)), None
-            if encoding is None:
-                if (vectors := raw.embedded(X, embedder)) is not X:
-                    X = x = containers.features(vectors)
-                self._check_layout(X, x)
-                values = matrix.copy_of(x, sparse.is_sparse(rows.x), rows.x.dtype)
-            else:
-                x = tables.read(X, encoding.schema, embedder) if encoding.schema.texts else x
-                values, cells = encoding.rows(x), matrix.cells_of(x)
+            rows = self._relabelled(state.rows, self.classes_, classes, bool(people))
+            values, cells = given.embedded(head.encoding).for_addition(head, rows.x)
             new = Retained.of(values, indices, names, people, cells)
             if not again:
                 admission.require_new(rows, new, by_id=not state.numbered)
@@ -352,15 +321,16 @@ class RemovableClassifier(CertifiedModel):
         """
         with self._lock:
             state = self._require_rows()
-            asked, unit = admission.asked_for(ids, groups, state)
-            names, skipped = admission.erased_ids(
+            asked, unit = erasure.asked_for(ids, groups, state)
+            names, skipped = erasure.erased_ids(
                 asked, unit, state, exact=exact, skip_unknown=skip_unknown, row_numbers=row_numbers
             )
             if not names and (skipped or not self._has_empty_class()):
                 earlier = ledger.certificates_of(skipped, state.ledger, unit)
                 return earlier[-1] if earlier else state.ledger[-1].only(())
             pending = self._pending("forget", state.ledger, signing_key, bool(state.rows.groups))
-            pending = replace(pending, ids=names, unit=pending.unit and unit)
+            joined = erasure.were_joined(names, unit, state)
+            pending = replace(pending, ids=names, unit=pending.unit and unit, joined=joined)
             positions = state.rows.positions(names, unit)
             rest = replace(state, rows=state.rows.without(positions))
             self._update(pending, rest, self.classes_, positions if names else None)
@@ -408,16 +378,11 @@ class RemovableClassifier(CertifiedModel):
         ):
             pending = self._pending("publish", state.ledger, signing_key, bool(state.rows.groups))
             self.check_records()  # the new certificate repeats the last one's hashes
-            private = updates.private_clone(estimator, self, state)
+            private = private_models.clone_for(estimator, self, state)
             for file in files:
-                if store.holds_other_ledger(file, state.ledger):
-                    raise ValueError(
-                        f"{file} holds another fit's ledger; save this one there first"
-                    )
-                store.require_no_loss(file, self._contents(state), state.ledger)
-                container.require_writable(file, successor=protected.ROWS)
+                store.require_own(file, self._contents(state), state.ledger)
             self.__dict__.update(
-                updates.new_private_model(pending, private, self, state, public, start)
+                private_models.fit_and_enter(pending, private, self, state, public, start)
             )
             for file in files:
                 store.save(file, self._contents(self._state), self._require_rows(), (), False)
@@ -435,6 +400,19 @@ class RemovableClassifier(CertifiedModel):
     def __setattr__(self, name: str, value: Any) -> None:
         # scikit-learn prints the parameters in a repr and in a search's log.
         super().__setattr__(name, signatures.printable(value) if name == "signing_key" else value)
+
+    def _head(self) -> Head:
+        return head_of(self)
+
+    def _head_contents(self) -> container.Contents:
+        return head_contents(self, store.SETTINGS)
+
+    def _fill_head(self, contents: container.Contents) -> None:
+        fill_head(self, contents, store.SETTINGS, self.removal_report_.classes_public)
+        self.class_weight = dict(self.removal_report_.class_weight) or None
+
+    def _use_embedder(self, embedder: Any) -> None:
+        use_embedder(self, embedder)
 
     def _check_settings(self) -> Guarantee:
         known_backend(self.backend)

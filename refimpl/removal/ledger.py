@@ -38,6 +38,7 @@ class PendingEntry:
     ids: tuple[Id, ...] = ()
     returned_ids: tuple[Id, ...] = ()
     unit: str | None = None
+    joined: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ def entered(ledger: Ledger, draft: Certificate, pending: PendingEntry) -> Ledger
         ids=pending.ids,
         returned_ids=pending.returned_ids,
         unit=pending.unit,
+        joined=pending.joined or None,
         format_version=CERTIFICATE_VERSION,
         store=_store_name(ledger) if ledger else secrets.token_hex(16),
         number=len(ledger),
@@ -78,7 +80,7 @@ def entered(ledger: Ledger, draft: Certificate, pending: PendingEntry) -> Ledger
     )
     if entry.action == "forget":
         models = private_models(ledger)
-        epsilon = epsilon_together(models, entry.delta, entry.unit)
+        epsilon = epsilon_together(models, entry.delta, entry.is_partial)
         entry = replace(entry, private_models=models, private_epsilon=epsilon)
     if key is not None:
         entry = replace(
@@ -230,7 +232,8 @@ def _check_private_models(ledger: Ledger) -> None:
                 raise VerificationError(f"certificate {number} names a start that is not on record")
             models += entry.private_models
         elif entry.ids:
-            due = least(len(models), entry.delta, entry.unit) * (1 - 1e-9)  # machines round apart
+            due = least(len(models), entry.delta, entry.is_partial)
+            due *= 1 - 1e-9  # machines round apart
             if entry.private_models != models or (entry.private_epsilon or 0) < due:
                 raise VerificationError(
                     f"certificate {number} misstates the private models before it"

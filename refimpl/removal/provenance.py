@@ -37,15 +37,15 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from refimpl.container import Contents
 from refimpl.inputs.ids import Id
-from refimpl.linear.head import hashed_names, head_of
+from refimpl.linear.prediction import Head
 from refimpl.removal import signatures
 from refimpl.removal.audit import check_signer
 from refimpl.removal.certificate import (
     Certificate,
     VerificationError,
     epsilon_together,
+    head_hash,
     require_certificate,
-    weights_hash,
 )
 from refimpl.removal.ledger import Ledger, private_models
 
@@ -74,7 +74,7 @@ class Exposure:
     through
         The `weights_sha256` of each model in its chain of starts that may have seen them.
     came_back
-        Those of the ids that were let in again before it was trained.
+        Those of the ids that were let in again before it was trained. ε is then at twice the μ.
     seeded, classes_public
         As in a `PrivacyReport`, of the models in `through`. A known seed voids the guarantee.
 
@@ -110,7 +110,7 @@ class Provenance:
     signature: str = field(default="", repr=False)
 
     @classmethod
-    def of(cls, model: Any, ledger: Ledger, key: Ed25519PrivateKey) -> Self:
+    def of(cls, head: Head, report: Any, ledger: Ledger, key: Ed25519PrivateKey) -> Self:
         """For the model of the ledger's last entry."""
         known, starts = {own.number: own for own in private_models(ledger)}, []
         last = ledger[-1].private_models[0]
@@ -121,10 +121,12 @@ class Provenance:
         marks = [_mark(secret, nonce) for secret in [*_secrets(ledger)][-MARKS:]]
         marks += _split(secrets.token_bytes((MARKS - len(marks)) * _MARK_BYTES))
         draft = cls(signatures.key_name(key), tuple(starts), nonce, b"".join(sorted(marks)))
-        return replace(draft, signature=signatures.sign(key, draft._message(model)))
+        return replace(draft, signature=signatures.sign(key, draft._message(head, report)))
 
     @classmethod
-    def read(cls, contents: Contents) -> Self:
+    def read(cls, contents: Contents) -> Self | None:
+        if "provenance" not in contents.sections:
+            return None
         parts, marks = contents.sections["provenance"], contents.tensors["marks"].tobytes()
         return cls(**parts | {"starts": tuple(Link(**own) for own in parts["starts"])}, marks=marks)
 
@@ -133,26 +135,28 @@ class Provenance:
         contents.sections["provenance"] = parts | {"starts": [own._asdict() for own in self.starts]}
         contents.tensors["marks"] = np.frombuffer(self.marks, np.uint8).reshape(-1, _MARK_BYTES)
 
-    def check(self, model: Any, key: signatures.PublicKey) -> None:
+    def check(self, head: Head, report: Any, key: signatures.PublicKey) -> None:
         """That the key's holder signed these weights, with this guarantee."""
         if (name := signatures.key_name(signatures.public_key(key))) != self.public_key:
             raise VerificationError(
                 f"the model is signed with another key: {self.public_key!s:.16}, not {name[:16]}"
             )
-        if not signatures.holds(self.signature, name, self._message(model)):
+        if not signatures.holds(self.signature, name, self._message(head, report)):
             raise VerificationError(
                 "the model does not match its signature: its weights, classes, encoding, "
                 "guarantee or list of starts have been changed"
             )
 
-    def exposure(self, model: Any, erasure: Certificate, key: signatures.PublicKey) -> Exposure:
+    def exposure(
+        self, head: Head, report: Any, erasure: Certificate, key: signatures.PublicKey
+    ) -> Exposure:
         """Raises unless the model was trained after that erasure, in the same ledger."""
         require_certificate(erasure)
         check_signer(erasure, signatures.key_name(signatures.public_key(key)), "the certificate")
-        self.check(model, key)
+        self.check(head, report, key)
         if not erasure.ids:
             raise VerificationError("the certificate names no erased id, so there is none to check")
-        marks, chain = set(_split(self.marks)), (_link(model), *self.starts)
+        marks, chain = set(_split(self.marks)), (_link(head, report), *self.starts)
         earlier = {own.weights_sha256 for own in erasure.private_models}
         if _mark(str(erasure.signature), self.nonce) not in marks:
             raise VerificationError(
@@ -166,9 +170,11 @@ class Provenance:
         salted = zip(erasure.ids, erasure.id_salts, strict=True)
         back = tuple(name for name, salt in salted if _mark(salt, self.nonce) in marks)
         seen = [link for link in chain if back or link.weights_sha256 in earlier]
+        # The erased rows may now be only some of a person's, and no mark may show whether they are.
+        is_partial = erasure.is_partial or bool(back)
         return Exposure(
             never_saw=not seen,
-            epsilon=epsilon_together(seen, erasure.delta, erasure.unit),
+            epsilon=epsilon_together(seen, erasure.delta, is_partial),
             delta=erasure.delta,
             through=tuple(link.weights_sha256 for link in seen),
             came_back=back,
@@ -176,23 +182,23 @@ class Provenance:
             classes_public=all(link.classes_public for link in seen),
         )
 
-    def _message(self, model: Any) -> str:
+    def _message(self, head: Head, report: Any) -> str:
         """Its first words keep it from passing for a certificate's hash."""
-        report = model.privacy_report_
         terms = [report.epsilon, report.delta, report.unit]
-        text = json.dumps([[_link(model), *self.starts], terms, self.nonce])
+        text = json.dumps([[_link(head, report), *self.starts], terms, self.nonce])
         return "private model " + hashlib.sha256(text.encode() + self.marks).hexdigest()
 
 
-def private_hash(model: Any) -> str:
-    """It needs no salt, since the weights are private."""
-    head = head_of(model)
-    return weights_hash(hashed_names(model), (head.coef, head.intercept))
+def signed(provenance: Provenance | None) -> Provenance:
+    if provenance is None:
+        raise VerificationError(
+            "the model is not signed: it is too old, or was not trained from a signed store"
+        )
+    return provenance
 
 
-def _link(model: Any) -> Link:
-    report = model.privacy_report_
-    return Link(private_hash(model), report.mu, report.seeded, report.classes_public)
+def _link(head: Head, report: Any) -> Link:
+    return Link(head_hash(head), report.mu, report.seeded, report.classes_public)
 
 
 def _secrets(ledger: Ledger) -> Iterator[str]:

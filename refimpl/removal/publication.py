@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from array_api_compat import array_namespace
-from scipy.stats import chi, norm
+from scipy.special import gammainccinv, gammaincinv, ndtri
 
 from refimpl.algorithms import descent_to_delete
-from refimpl.algorithms.descent_to_delete import Objective, noise_scale
+from refimpl.algorithms.descent_to_delete import Objective
 from refimpl.dispatch import Array, to_host
 from refimpl.mechanisms.keys import NoiseKey, is_seeded
 from refimpl.removal.certificate import (
@@ -18,7 +18,7 @@ from refimpl.removal.certificate import (
     ClassWeight,
     Guarantee,
     VerificationError,
-    check_seal,
+    check_certificate,
     guarantee_of,
     weights_hash,
     with_later_models,
@@ -81,26 +81,6 @@ def certify(
     return Publication(weights, certificate, secret, salt)
 
 
-def check_certificate(certificate: Certificate, matches: Mapping[str, bool]) -> None:
-    """The part of `verify` that needs no solver.
-
-    `matches` names each thing that the certificate holds a hash of, and says if it still agrees.
-    """
-    check_seal(certificate)
-    for what, agrees in matches.items():
-        if not agrees:
-            raise VerificationError(f"the {what} are not those last certified")
-    radius = certificate.radius
-    if certificate.mechanism != ("guo" if radius is None else "measured"):
-        raise VerificationError("the certificate's mechanism does not go with its radius")
-    if radius is not None:
-        if not 0 <= (share := certificate.encoding_share or 0) < 1:
-            raise VerificationError("the certificate's encoding takes no share between 0 and 1")
-        needed = noise_scale(radius, certificate.epsilon, certificate.delta) / math.sqrt(1 - share)
-        if not certificate.sigma >= needed * (1 - 1e-12):  # μ's last digit differs by machine
-            raise VerificationError("the certificate's sigma is too small for its epsilon")
-
-
 def verify(
     certificate: Certificate,
     matches: Mapping[str, bool],
@@ -128,14 +108,15 @@ def require_noise(what: str, residual: Array, sigma: float, slack: float) -> Non
     """Raise unless `residual` could be N(0, σ²I) plus a vector of norm at most `slack`."""
     values = np.abs(to_host(residual))
     size, tail = math.sqrt(np.sum(values**2)), FALSE_ALARM / 4
-    low = sigma * chi.ppf(tail, values.size) - slack
-    high = sigma * chi.isf(tail, values.size) + slack
+    # The norm follows a chi distribution.
+    low = sigma * math.sqrt(2 * gammaincinv(values.size / 2, tail)) - slack
+    high = sigma * math.sqrt(2 * gammainccinv(values.size / 2, tail)) + slack
     if not low <= size <= high:
         raise VerificationError(
             f"{what} is {size:.6g}, but the certificate allows {max(low, 0):.6g} to {high:.6g}"
         )
     # One wrong weight hides in the norm of thousands.
-    if values.max() > (most := sigma * norm.isf(tail / values.size) + slack):
+    if values.max() > (most := slack - sigma * ndtri(tail / values.size)):
         raise VerificationError(
             f"{what} is {values.max():.6g} in one entry, but the certificate allows {most:.6g}"
         )

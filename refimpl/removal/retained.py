@@ -120,7 +120,9 @@ class Retained:
         names = (*_ARRAYS, "x", *(() if self.cells is None else ["cells"]))
         arrays = {name: getattr(self, name)[self.live] for name in names}
         groups = self.groups and [*self.live_ids("group")]
-        return replace(self, ids=[*self.live_ids()], groups=groups, **arrays)
+        ids = self.live_ids()
+        shared = self.shared and _shared(ids) | _shared(self.live_groups() or [])
+        return replace(self, ids=[*ids], groups=groups, shared=shared, **arrays)
 
     def relabelled(self, old: Array, new: Array, grouped: bool = False) -> Self:
         """A compact copy, whose labels count the `new` classes. If it is to be `grouped` and is

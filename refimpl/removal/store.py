@@ -144,12 +144,12 @@ def save(
     """Check both rules, and write `contents`, which holds `state`, under the file's lock."""
     with disk.noting(file, main_files(homes)), disk.locked(file):
         if not overwrite:
-            require_no_loss(file, contents, state.ledger)
+            _require_no_loss(file, contents, state.ledger)
             _require_no_erasure(homes, state)
         container.write(file, contents, private=True)
 
 
-def require_no_loss(file: Path, contents: Contents, ledger: Ledger) -> None:
+def _require_no_loss(file: Path, contents: Contents, ledger: Ledger) -> None:
     if loss := _loss(file, contents, ledger):
         raise ValueError(
             f"cannot write {file}: {loss}; load that file and go on from there, save to another "
@@ -182,8 +182,12 @@ def is_saved(file: Path, ledger: Ledger) -> bool:
     return _place(protected.ledger_metadata(file) or {}, ledger) == len(ledger) - 1
 
 
-def holds_other_ledger(file: Path, ledger: Ledger) -> bool:
-    return _starts_anew(_unseen(file, ledger))
+def require_own(file: Path, contents: Contents, ledger: Ledger) -> None:
+    """Before a private model is paid for: that the file will take its entry."""
+    if _starts_anew(_unseen(file, ledger)):
+        raise ValueError(f"{file} holds another fit's ledger; save this one there first")
+    _require_no_loss(file, contents, ledger)
+    container.require_writable(file, successor=protected.ROWS)
 
 
 def _starts_anew(entries: Ledger) -> bool:

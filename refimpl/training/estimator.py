@@ -16,10 +16,10 @@ from refimpl.accounting import Budget, gaussian_epsilon
 from refimpl.accounting.charges import PrivacyLeakWarning, noting_charges
 from refimpl.inputs.batches import Batch
 from refimpl.inputs.labels import FROM_LABELS, by_label
-from refimpl.linear.head import LinearModel, fill_head, head_contents, use_embedder
+from refimpl.linear.head import LinearModel, fill_head, head_contents, head_of, use_embedder
 from refimpl.mechanisms.keys import require_eager
-from refimpl.removal.certificate import Certificate, VerificationError
-from refimpl.removal.provenance import Exposure, Provenance
+from refimpl.removal.certificate import Certificate
+from refimpl.removal.provenance import Exposure, Provenance, signed
 from refimpl.removal.signatures import PublicKey
 from refimpl.training.evaluation import PrivateScoreMixin
 from refimpl.training.fit import FitResult, Folder, run
@@ -95,18 +95,12 @@ class PrivateModel(LinearModel):
         Exposure
             Whether the model never saw those ids, or else the epsilon at which it hides them.
         """
-        return self._signed().exposure(self, certificate, public_key)
+        own = signed(self.provenance_)
+        return own.exposure(head_of(self), self.privacy_report_, certificate, public_key)
 
     def check_records(self, public_key: PublicKey) -> None:
         """Check that the holder of this key has signed these weights and their guarantee."""
-        self._signed().check(self, public_key)
-
-    def _signed(self) -> Provenance:
-        if self.provenance_ is None:
-            raise VerificationError(
-                "the model is not signed: it is too old, or was not trained from a signed store"
-            )
-        return self.provenance_
+        signed(self.provenance_).check(head_of(self), self.privacy_report_, public_key)
 
     def _check_settings(self, start: Any = None) -> FitSettings:
         names = {field.name for field in fields(FitSettings)}
@@ -348,8 +342,7 @@ def into_model(model: Model, contents: container.Contents) -> Model:
     with container.reading(contents, model._kind):
         model.privacy_report_ = PrivacyReport.from_json(contents.sections["report"])
         model._fill(contents)
-        if "provenance" in contents.sections:
-            model.provenance_ = Provenance.read(contents)
+        model.provenance_ = Provenance.read(contents)
     return model
 
 

@@ -34,7 +34,7 @@ class Start:
 
     @classmethod
     def of(cls, model: Any, kind: str) -> Self:
-        from refimpl.removal.provenance import private_hash  # only a start needs that package
+        from refimpl.removal.certificate import head_hash  # only a start needs that package
 
         if (found := getattr(model, "_kind", None)) == "RemovableClassifier":
             raise ValueError(
@@ -49,7 +49,7 @@ class Start:
         parts = coef, intercept, *(astuple(left) if (left := report.handover) else ())
         if not all(np.isfinite(part).all() for part in parts) or (left and left.scale <= 0):
             raise ValueError("the start is damaged: some of its numbers are out of range")
-        return cls(head, report, private_hash(model), declared_columns(model))
+        return cls(head, report, head_hash(head), declared_columns(model))
 
     def defaults(self, given: dict[str, Any]) -> dict[str, Any]:
         """An estimator's arguments, with the start's in place of those that it leaves open."""

@@ -53,6 +53,38 @@ def test_a_row_is_hidden_at_twice_a_persons_mu(model):
         with_ledger(model, "forged", *earlier, sealed(last, private_epsilon=1.0)).verify()
 
 
+def test_one_of_two_ids_that_a_private_model_joined_is_hidden_at_twice_its_mu(blobs, model):
+    refimpl.keygen("key")
+    model = RemovableClassifier("squared", classes=range(3), signing_key="key")
+    first = model.fit(*blobs(30), ["ann", "Ann", *PEOPLE[2:]]).train_private(PrivateClassifier())
+    whole, part = (
+        pytest.approx(gaussian_epsilon(k * first.privacy_report_.mu, 1e-5)) for k in (1, 2)
+    )
+    assert model.lookup("ann").private_epsilon == part
+    erasures = [model.forget("ann", exact=True)]
+    model.save("store")
+    model = RemovableClassifier.load("store", signing_key="key")
+    erasures += [model.forget("Ann"), model.forget("c-1")]
+    later = model.train_private(PrivateClassifier(), start=first)
+    for erasure, due in zip(erasures, (part, part, whole), strict=True):
+        assert erasure.private_epsilon == model.lookup(*erasure.ids).private_epsilon == due
+        assert later.verify_certificate(erasure, "key.pub").epsilon == due
+    assert model.verify()
+
+
+def test_a_pickle_keeps_nothing_of_a_persons_ids_that_looked_alike(blobs):
+    model = RemovableClassifier("squared")
+    model.fit(*blobs(30), ["hiv-test", "HIV-test", *TICKETS[2:]], groups=PEOPLE)
+    model.forget(groups="c-0")
+    assert b"hiv" not in pickle.dumps(model).lower()
+
+
+def test_a_person_whose_rows_went_one_by_one_is_not_called_a_stranger(model):
+    model.forget(TICKETS[:3])
+    with pytest.raises(ValueError, match="erased one by one"):
+        model.lookup(group="c-0")
+
+
 def test_a_doubtful_request_changes_nothing(model, blobs):
     model.forget("t-0")
     model.forget(groups="c-1")
@@ -67,6 +99,7 @@ def test_a_doubtful_request_changes_nothing(model, blobs):
         (lambda: model.add(*new, ["t-0"], groups=["c-0"]), "a new id"),
         (lambda: model.add(*new, ["t-1"], groups=["c-2"]), "two groups"),
         (lambda: model.fit(*new, ["t-50"], groups=["c-1"]), "brings back"),
+        (lambda: model.fit(*new, ["c-1"], groups=["household-0"]), "brings back"),
         (lambda: model.fit(*new, ["t-50"]), "has groups"),
         (lambda: model.fit(*new, groups=["c-2"]), "need ids"),
     ]:
@@ -116,8 +149,9 @@ def test_a_store_of_a_release_takes_groups_and_signs_its_private_models(name, mo
     with RemovableClassifier.editing("old", signing_key="key") as old:
         who, row = old.ids_[0], 10**6 if isinstance(old.ids_[0], int) else "new"
         old.add(np.eye(1, old.n_features_in_), old.classes_[:1], [row], groups=[who])
-        with pytest.raises(ValueError, match="also a group"):
-            old.forget(who)
+        for person in (who, next(name for name in old.ids_ if name != who)):
+            with pytest.raises(ValueError, match="also a group"):
+                old.forget(person)
         certificate = old.forget(groups=who)
         private = old.train_private(PrivateClassifier(classes=old.classes_, steps=1))
     assert private.verify_certificate(certificate, "key.pub").never_saw

@@ -91,7 +91,8 @@ def test_a_person_who_came_back_was_seen(store, blobs):
     store.add(*blobs(1), ["c-1"], returning="c-1")
     model = published(store)
     found = model.verify_certificate(certificate, "key.pub")
-    assert (found.never_saw, found.came_back, found.epsilon) == (False, ("c-1",), pytest.approx(1))
+    assert (found.never_saw, found.came_back) == (False, ("c-1",))
+    assert found.epsilon == pytest.approx(gaussian_epsilon(2 * model.privacy_report_.mu, 1e-5))
     assert model.verify_certificate(certificate.only("c-2"), "key.pub").never_saw
 
 

@@ -64,7 +64,7 @@ def test_any_changed_field_is_refused(model):
     model.train_private(PrivateClassifier(steps=1))
     certificate = model.forget(["person-1", "person-2"]).only("person-1")
     export, values = exported(model), json.loads(certificate.to_json())
-    absent = {"returned_ids", "extract_of", "unit", "encoding_share"}
+    absent = {"returned_ids", "extract_of", "unit", "joined", "encoding_share"}
     assert {field.name for field in fields(Certificate)} - values.keys() == absent
     forgeries = [values | {name: changed(value)} for name, value in values.items()]
     forgeries += [{n: v for n, v in values.items() if n != name} for name in values]

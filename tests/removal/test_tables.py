@@ -68,11 +68,18 @@ def test_the_encoding_and_the_weights_together_cost_the_certified_epsilon(
 
     monkeypatch.setattr(Accountant, "release", watched)
     model = store().fit(*table(rows), range(rows), groups=np.arange(rows) // 2 if grouped else None)
-    certificate, of_encoding = model.forget(0), math.hypot(*costs) * math.sqrt(1 + grouped)
+    certificate, of_encoding = model.forget(0), math.hypot(*costs) * math.sqrt(2)
     assert 0 < of_encoding <= MU * math.sqrt(certificate.encoding_share)
     assert certificate.mu == pytest.approx(MU)
     assert model.lookup(0).erasure_epsilon == 1
     assert "learnt about the table's columns" in refimpl.explain(model)
+
+
+def test_the_encoding_takes_ids_that_look_alike_for_one_person():
+    X, y = table(3000)
+    ids = [f"c-{row // 2}" for row in range(3000)]
+    spelled = [name.upper() if row % 2 else name for row, name in enumerate(ids)]
+    assert store().fit(X, y, spelled).encoding_ == store().fit(X, y, ids).encoding_
 
 
 def test_noise_that_leaves_nothing_for_the_encoding_fails_verify():
