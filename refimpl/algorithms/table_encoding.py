@@ -34,7 +34,7 @@ from refimpl.algorithms.quantiles import (
 )
 from refimpl.dispatch import Array
 from refimpl.inputs.encoding import HASHES, LARGEST, Column, Encoding, even_shares
-from refimpl.inputs.reading import NARROW
+from refimpl.inputs.reading import FEW_NAMES, NARROW
 from refimpl.inputs.tables import Name, Schema, as_table
 from refimpl.mechanisms.releases import Accountant
 
@@ -145,7 +145,8 @@ def kinds_of_row(x: Array) -> Array:
             total, squares = levels.sum(axis=0), np.einsum("ij,ij->j", levels, levels)
             unlike |= total**2 < EVEN * filled * squares
             # Measurements, counts and ratings are positive. Pixels and activations have many zeros.
-            unlike |= (entries.min(axis=0) >= 0) & ((width <= FEW[1]) | (4 * filled > 3 * width))
+            is_dense = (4 * filled > 3 * width) & (width < FEW_NAMES)
+            unlike |= (entries.min(axis=0) >= 0) & (is_dense | (width <= FEW[1]))
             if width < 2 * TINY:  # among more entries, one is tiny by chance
                 unlike |= under(TINY * width) > 0
             is_unit = np.abs(squares * (peaks / LEVELS) ** 2 - 1) < 0.02

@@ -34,6 +34,11 @@ def is_plain(x: Any, name: str | None = None) -> bool:
     return is_matrix and x.dtype in _PLAIN and choose_backend(x, name).name == "numpy"
 
 
+def table_products(x: Array, features: Any, coef: Array, name: str | None) -> Array | None:
+    """The chosen backend's short cut to a table's scores, if it has one."""
+    return choose_backend(x, name).table_products(x, features, coef)
+
+
 def with_float64(like: Array) -> AbstractContextManager[object]:
     return backend_of(like).with_float64()
 

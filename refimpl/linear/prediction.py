@@ -17,7 +17,6 @@ from refimpl.container import Contents
 from refimpl.dispatch import (
     Array,
     beside,
-    choose_backend,
     computing,
     concat,
     constant,
@@ -30,7 +29,7 @@ from refimpl.dispatch import (
     under_tracer,
     working_dtype,
 )
-from refimpl.dispatch.operations import is_plain
+from refimpl.dispatch.operations import is_plain, table_products
 from refimpl.embedding import Embedder, checked_record, name_of
 from refimpl.inputs import containers, raw, tables
 from refimpl.inputs.batches import is_stream, raw_batches
@@ -343,7 +342,7 @@ class Head:
         if (features := numeric_features(self.encoding)) is None:
             return None
         coef, intercept = self._beside(np.zeros((1, 1), np.float32), lead, False)
-        found = choose_backend(x.numbers, self.backend).table_products(x.numbers, features, coef)
+        found = table_products(x.numbers, features, coef, self.backend)
         if found is None:
             return None
         scores, squares = found[:-1], found[-1]
