@@ -65,13 +65,14 @@ def _ends(part: Count, rest: Count, z: float, people: float) -> list[float]:
     return ends
 
 
-def area_under_curve(negatives: Array, positives: Array, variance: float, z: float) -> Estimate:
+def area_under_curve(counts: Array, variance: float, z: float) -> Estimate:
     """The share of pairs in which the positive scores higher, from counts in rising spans.
 
     At the true share θ, Σ positivesᵢ negativesⱼ (winsᵢⱼ − θ) has mean 0, and the interval holds
     every θ at which it is within z standard deviations of 0, by a normal approximation. Nothing is
     known of a pair within one span. It is a loss for the low end, and a win for the high one.
     """
+    negatives, positives = counts.T
     total, others = positives.sum(), negatives.sum()
     if min(total, others) <= 0:
         return _UNKNOWN

@@ -9,7 +9,7 @@
 |                | probabilities          | fixed spans              | one                  |
 |                | classes by probability | spans chosen from those  | negative, positive   |
 | several labels | outcomes               | one                      | all right, not       |
-|                | labels at stake        | their number in a row    | one                  |
+|                | labels at stake        | spans of their number    | one                  |
 |                | outcomes by label      | the labels               | found, missed, false |
 
 The model, its class list, the thresholds and the width are public. The number of rows is not.
@@ -41,7 +41,6 @@ _LOGITS = np.arange(-10.0, 11.0)
 """The edges of the fixed spans. The first and the last span have no outer end."""
 _SPANS = 4, 60
 _CALIBRATION_SPANS = 10
-_MOST_AT_STAKE = 16
 
 
 class Outcomes(NamedTuple):
@@ -148,7 +147,7 @@ class Scoring:
             "recall": self._by_class(by_class, 1),
             "coverage": coverage,
             "precision": precision,
-            "auc": area_under_curve(*table.cells.T, table.variance, self._z),
+            "auc": area_under_curve(table.cells, table.variance, self._z),
             "positive_precision": {
                 t: self._share(table[i:, 1], table[i:, 0]) for t, i in above.items()
             },
@@ -167,12 +166,13 @@ class Scoring:
         """A label is at stake in a row that has it, or is said to."""
         labels, predicted = (np.asarray(part, bool) for part in self._outcomes[:2])
         count, at_stake = len(self._classes), np.sum(labels | predicted, axis=1)
-        most = min(count, _MOST_AT_STAKE)
-        sizes = self._histogram("labels at stake", (np.clip(at_stake, 1, most) - 1,), (most,), 0.1)
+        caps = np.unique(np.minimum(np.ceil(1.5 ** np.arange(count.bit_length() * 2)), count))
+        spans = np.searchsorted(caps, at_stake)
+        sizes = self._histogram("labels at stake", (spans,), caps.shape, 0.1)
         whole = self._histogram("outcomes", (np.any(labels != predicted, axis=1),), (2,), 0.2)
 
-        cap = int(np.flatnonzero(sizes.cells > 3 * math.sqrt(sizes.variance)).max(initial=0)) + 2
-        cap = min(cap, count)
+        last = np.flatnonzero(sizes.cells > 3 * math.sqrt(sizes.variance)).max(initial=0)
+        cap = int(caps[min(last + 1, len(caps) - 1)])
         scaled = np.array([math.isqrt(PERSON**2 * cap // max(m, cap)) for m in range(count + 1)])
         rows, names = np.nonzero(labels | predicted)
         cells = 3 * names + np.where(labels[rows, names], ~predicted[rows, names], 2)
@@ -188,7 +188,7 @@ class Scoring:
         self, name: str, place: tuple[Array, ...], shape: tuple[int, ...], cost: float = 1.0
     ) -> Table:
         """`place` gives each row's cell, by its index on each axis."""
-        cells = np.ravel_multi_index(place, shape)
+        cells: Array = np.ravel_multi_index(place, shape)
         terms = np.arange(len(cells)), cells, np.full(len(cells), PERSON)
         return self._release(name, terms, shape, PERSON, cost)
 

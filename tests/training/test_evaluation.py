@@ -318,3 +318,13 @@ def test_several_labels_a_row_have_figures_by_label(grouped):
         np.testing.assert_allclose([found[name].value for name in "edcba"], expected, 1e-3)
     with pytest.raises(ValueError, match="a column for each of 5"):
         model.private_score(x, y[:, :4], epsilon=1)
+
+
+def test_rows_with_many_labels_count_in_full_if_they_are_common():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(900, 130))
+    y = np.where(x[:, :1] > 0, rng.random((900, 80)) < 0.9, x[:, 1:81] > 2)
+    model = PrivateClassifier(8, classes=range(80), random_state=0).fit(x, y)
+    found = model.private_score(x, y, **EXACT).recall
+    expected = metrics.recall_score(y, model.predict(x), average=None)
+    np.testing.assert_allclose([found[k].value for k in range(80)], expected, 1e-3)
