@@ -8,24 +8,28 @@ A row is seen as v = [row/max(‖row‖, radius) − centre, feature], and x = v
 noisy median and over the noisy spread, is y. The model predicts u(w·v), where the link u is
 straight between knots. A row's error is e = y − u(w·v). A fit is this list of releases:
 
-| release           | a row adds                                  | sensitivity | made             |
-|-------------------|---------------------------------------------|-------------|------------------|
-| count             | 1                                           | 1           | once             |
-| row sizes         | 1 to the power of two of its largest entry  | 1           | for vectors      |
-| mean, spread      | see `private_descent.py`                    | a radius    | 1 to 3 times     |
-| target            | see `quantiles.py`                          | 1           | 2 to 8 times     |
-| length            | min(‖v‖, cap)                               | the cap     | once             |
-| Gram matrix       | x xᵀ                                        | 1           | strong signal    |
-| error sizes       | 1 to the power of two of e, or of e/u′      | 1           | before each clip |
-| gradient          | x · e/u′, shortened for a long v, clipped   | the clip    | in each round    |
-| score sizes       | the distance of w·v from its mean, capped   | the cap     | with no Gram     |
-| near knots        | 1, shared by the two knots round w·v        | 1           | after each stage |
-| errors near knots | e, clipped and shared likewise              | the clip    | after each stage |
+| release           | a row adds                                 | sensitivity | made              |
+|-------------------|--------------------------------------------|-------------|-------------------|
+| count             | 1                                          | 1           | once              |
+| row sizes         | 1 to the power of two of its largest entry | 1           | for vectors       |
+| mean              | v, clipped to a radius                     | the radius  | 1 to 3 times      |
+| spread            | min(‖v‖, radius)                           | the radius  | after each mean   |
+| target sizes      | 1 to the bin of its target                 | 1           | once              |
+| target quantiles  | the same, in finer bins                    | 1           | up to 7 times     |
+| largest targets   | 1 to the power of four of its target       | 1           | once              |
+| Gram matrix       | x xᵀ                                       | 1           | strong signal     |
+| error sizes       | 1 to the power of two of e                 | 1           | to set the clips  |
+| gradient          | x · e, with e clipped                      | the clip    | in each round     |
+| near knots        | 1, shared by the two knots round w·v       | 1           | 1 or 2 a stage    |
+| errors near knots | e, clipped and shared likewise             | the clip    | after each stage  |
 
-A person adds their rows' mean. From the target on, each share is a part of what is left, and the
-last takes all of that. The sums and the accountant are those of `private_descent.py`, which says
-what they guarantee. Here the sums are `Rows.histogram`, and the methods `distances`, `gram`,
-`error_sizes`, `error_gradient`, `score_sizes` and `near_knots`.
+A person adds their rows' mean. `release_centre` makes the mean and the spread, `release_spectrum`
+the Gram matrix, and `release_distributions` the target's sizes and quantiles.
+
+Only `accountant.release(name, sum, sensitivity, share)` can read a sum. It adds Gaussian noise of
+scale sensitivity/(μ√share), and refuses if the shares of μ² would pass 1. The last release takes
+what is left. The sums are `rows.count`, `rows.histogram` and the methods of `RowSums`. Each adds
+integers exactly, and drops a term that passes its bound. `private_descent.py` has the details.
 
 Departures from the paper, which is given its bounds and tunes its clips:
 
@@ -64,29 +68,27 @@ from refimpl.mechanisms.releases import Accountant
 # fmt: off
 LEAST_SHARE  = 0.001
 COUNT_SHARE  = 0.01
-GRAM_SHARE   = 0.25         # this and the next are parts of what is left
-LINK_SHARES  = 0.08, 0.15
+GRAM_SHARE   = 0.25         # of what is left
+LINK_SHARES  = 0.08, 0.15   # of a stage: the least and the most
 TABLE_RADIUS = 1.125        # no row of an `Encoding` is longer
 LEARNABLE    = 4.0          # the signal below which only a constant is fitted
 
 INTERCEPT    = 0.3          # the constant feature, relative to a typical centred row
-REACH        = 1.5          # typical rows: a longer one counts for less
 OCTAVES      = 48           # of the errors' sizes, round the target's spread
-STANDS_OUT   = 5.0          # noise scales, for a count with none beside it
+STANDS_OUT   = 6.0          # noise scales, for a count among many: a false one makes a wild model
+CONFIRMED    = 3.5          # and for a count that an earlier release has picked
 CLIPPED      = 3.0, 0.4     # of the people: times the noise in a score over the clip, and at most
 LEAST_CLIP   = 0.5          # of the errors' root mean square, and more with more stages
 
-STAGES       = 4
+STAGES       = 3            # at most, as are the next three
 ROUNDS       = 24           # of one stage, and fewer in each of several
+MOMENTUM     = 0.85
+KNOTS        = 9            # over three deviations of the score either way
 EXPLAINED    = 0.5          # of the target's variance: the prior during the rounds
 DAMPING      = 0.35         # of the Gram matrix's noise edge, which keeps the rounds stable
-MOMENTUM     = 0.85         # at most
-KNOTS        = 17           # at most, over three deviations of the score either way
-WIDER        = 1.5          # a link's clip over its histogram's, which misses a thin tail
 NOISY        = 1 / 3        # of the target's variance: with more left over, it is mostly noise
-NOISY_LINK   = 7, 0.25      # the link's knots then, and its part of a stage
+NOISY_LINK   = 0.25         # the link's part of a stage then, since its clip stays wide
 BETTER       = 0.9          # of the straight start's squared error, for the bent one to win
-LEAST_SLOPE  = 0.25         # of the link's mean slope, for what an error is divided by
 FAR          = 64           # gaps between knots: the link goes straight on so far, and is then flat
 USEFUL       = 0.05         # the R² from which an earlier model is kept
 WORTH        = 2.0          # times this fit's strength: what an earlier model's R² of 1/2 bears out
@@ -137,8 +139,8 @@ class Problem(NamedTuple):
     sums: RowSums
     accountant: Accountant
     people: float
-    length: float
-    """Of a typical v."""
+    spread: float
+    """The length of a typical v."""
     spectrum: Spectrum
     """On the host. Without a Gram matrix it has no vectors."""
     variance: float
@@ -163,10 +165,14 @@ def fit(rows: Rows, accountant: Accountant, options: Options) -> Regression:
         radius = TABLE_RADIUS if rows.tabular else release_radius(rows, accountant, people)
         sums, spread = release_centre(InUnits(rows, Units(radius)), accountant, people)
         centre = sums.centre
-    target, units = release_target(rows, accountant, people, radius, 0.3 if learns else 0.85)
+    target = release_target(rows, accountant, people, 0.3 if learns else 0.85)
+    if earlier is not None and not target.masses.any():
+        return Regression(
+            earlier.coef[0], earlier.intercept[0], earlier.link, earlier.strength, earlier.scale
+        )
+    units = units_of(target, radius)
     rows = InUnits(rows, units)
-    length = release_length(sums, accountant, people, spread) if learns else 1.0
-    sums = RowSums(rows, centre, INTERCEPT * length)
+    sums = RowSums(rows, centre, INTERCEPT * spread)
 
     spectrum = Spectrum(np.full(rows.width, people / rows.width), None, people)
     if learns and whitens(signal, rows.sparse):
@@ -177,16 +183,16 @@ def fit(rows: Rows, accountant: Accountant, options: Options) -> Regression:
     # The first errors are from the mean, since most targets may equal the median.
     mean = float(np.mean(np.clip(units.of(target.quantiles(np.arange(0.005, 1, 0.01))), -3, 3)))
     ends = np.array([-1.0, 1.0])
-    model = Model(np.zeros(rows.width), with_slopes(ends, ends + mean), guess)
+    model = Model(np.zeros(rows.width), Link(ends, ends + mean), guess)
     model = release_sizes(sums, accountant, model, share_for(accountant, people / 300, 0.05))
-    problem = Problem(sums, accountant, people, length, spectrum, model.sizes.mean_square())
+    problem = Problem(sums, accountant, people, spread, spectrum, model.sizes.mean_square())
 
     if earlier is not None:
         problem, model = release_earlier(problem, model, earlier, units, learns)
     if learns:
         model = stages(problem, model, target, units, strength, options)
     elif not problem.firmness:
-        model = release_link(problem, model, 3, accountant.remaining, measures=False)
+        model = release_link(problem, model, 3, accountant.remaining)
     w, link = model.w * units.scale, model.link.extended(FAR) * units.scale + [[0], [units.origin]]
     intercept = w[-1] * sums.feature - np.sum(w[:-1] * centre)
     together = np.array([own * math.sqrt(1 + problem.firmness)])
@@ -201,11 +207,9 @@ def release_earlier(
     assert earlier.link is not None
     coef, (knots, values) = earlier.coef[0] * units.radius, earlier.link[:, 1:-1]
     w = np.append(coef, (earlier.intercept[0] + np.sum(coef * sums.centre)) / sums.feature)
-    link = with_slopes(knots / units.scale, (values - units.origin) / units.scale)
+    link = Link(knots / units.scale, (values - units.origin) / units.scale)
     share = share_for(accountant, people / 300, 0.05 if learns else 0.5)
-    model = release_sizes(
-        sums, accountant, Model(w / units.scale, link, constant.sizes), share, True
-    )
+    model = release_sizes(sums, accountant, Model(w / units.scale, link, constant.sizes), share)
     explained = min(1 - model.sizes.mean_square() / problem.variance, 0.999)
     ratio = float(earlier.strength_with(people)[0]) / (people * accountant.mu)
     if explained < (USEFUL if learns else 0) or not (learns or explained or ratio > 1):
@@ -236,28 +240,26 @@ def stages(
     for_link = float(np.clip(25 / strength, *LINK_SHARES))
     least_clip = LEAST_CLIP * max(count - 1, 1)
 
-    def stage(model: Model, share: float, knots: int, for_link: float) -> Model:
-        if count > 1:
-            own = min(share_for(accountant, people / 300, 1), share / 15)
-            model, share = release_sizes(sums, accountant, model, own), share - own
+    def stage(model: Model, share: float, for_link: float) -> Model:
         model = release_weights(problem, model, rounds, share * (1 - for_link), least_clip)
-        return release_link(problem, model, knots, share * for_link, measures=count > 1)
+        own = min(share_for(accountant, people / 300, 1), share * for_link / 3)
+        model = release_sizes(sums, accountant, model, own)
+        return release_link(problem, model, knots, share * for_link - own)
 
     def better(straight: Model, bent: Model) -> Model:
         share = share_for(accountant, people / 1000, 0.02)
-        both = [release_sizes(sums, accountant, own, share, True) for own in (straight, bent)]
+        both = [release_sizes(sums, accountant, own, share) for own in (straight, bent)]
         clip = max(own.sizes.passed_by(people / 200 + 3) for own in both)
         return both[both[1].sizes.mean_square(clip) < BETTER * both[0].sizes.mean_square(clip)]
 
     start = model
     for left in options.track(range(count, 0, -1)):
-        plan = accountant.remaining / (left + 2 if left > 1 else 1), knots, for_link
+        plan = accountant.remaining / (left + 2 if left > 1 else 1), for_link
         model = stage(model, *plan)
         if left < count or count == 1:
             continue
         if model.sizes.mean_square() > NOISY * problem.variance:
-            # The link's clip stays wide, and its noise grows with the knots.
-            knots, for_link = min(knots, NOISY_LINK[0]), NOISY_LINK[1]
+            for_link = NOISY_LINK
         elif knots > 5 and (bent := quantile_link(target, units, knots, start.sizes)):
             # Stages bend the link slowly, as the weights make up for it. So try a bent start.
             model = better(model, stage(start._replace(link=bent), *plan))
@@ -273,11 +275,10 @@ def share_for(accountant: Accountant, noise: float, most: float) -> float:
     return min(wanted, most * accountant.remaining)
 
 
-def standing_out(counts: Array, noise: float, expected: Array | bool = False) -> Array:
+def standing_out(counts: Array, noise: float) -> Array:
     """The counts that noise cannot explain, and the tails above those. The rest become 0."""
     runs = np.convolve(counts, np.ones(3), "same") / math.sqrt(3)
     kept = (np.maximum(counts, runs) > STANDS_OUT * noise) & (counts > 2 * noise)
-    kept |= expected & (counts > STANDS_OUT / 2 * noise)
     for i in range(1, len(counts)):
         kept[i] |= kept[i - 1] and counts[i] > 1.5 * noise
     return np.where(kept, counts, 0.0)
@@ -296,41 +297,47 @@ def release_radius(rows: Rows, accountant: Accountant, people: float) -> float:
     return 2.0 ** (top - 63 + math.ceil(math.log2(rows.width) / 2))
 
 
-def release_target(
-    rows: Rows, accountant: Accountant, people: float, radius: float, most: float
-) -> tuple[Distribution, Units]:
-    """With few people it takes a large share: a constant that is far off is the worst of models."""
-    share = max(share_for(accountant, people / 300, 0.03), share_for(accountant, people / 35, most))
-    rounds = float(np.clip(people / accountant.scale(1.0, share) / 9, 3, 8))
+def release_target(rows: Rows, accountant: Accountant, people: float, most: float) -> Distribution:
+    """With few people it takes a large share: a constant that is far off is the worst of models.
+
+    Noise can fill one of so many bins, at any size. So the sizes that were found are counted again,
+    and what lies well past the largest that holds up is dropped.
+    """
+    share = max(share_for(accountant, people / 300, 0.03), share_for(accountant, people / 55, most))
+    each = share / float(np.clip(people / accountant.scale(1.0, share) / 14, 3, 8))
+    # Only a target that is far from zero takes all the rounds that it may.
+    rounds = max(int(0.8 * (accountant.remaining - each) / each), 2)
     (found,) = release_distributions(
-        rows, accountant, "target", lambda x, y, j: (y, 0), 1, people, share, rounds
+        rows, accountant, "target", lambda x, y, j: (y, 0), 1, people, each * rounds, rounds
     )
-    if min(people, found.masses.sum()) < 4 * found.noise:  # then it could be anywhere
-        return found, Units(radius)
-    median, tails = float(found.quantiles(0.5)), np.array([0.25, 0.1, 0.0])
-    spreads = [*(found.quantiles(1 - tails) - found.quantiles(tails)), abs(median) / 2**30, 1e-30]
-    return found, Units(radius, median, float(next(filter(None, spreads))))
+
+    def size_of(y: Array) -> Array:
+        return (np.frexp(np.maximum(np.abs(y), 1e-300))[1] - 1) // 2
+
+    own = np.minimum(size_of(found.lows), size_of(found.highs))
+    sizes = np.unique(own[found.masses > 0])[::-1]
+    exact = rows.histogram(lambda x, y: np.searchsorted(-sizes, -size_of(y)), len(sizes) + 1)
+    above = np.cumsum(accountant.release("largest targets", exact, 1.0, each))[:-1]
+    noise = accountant.scale(1.0, each) * np.sqrt(1 + np.arange(len(sizes)))
+    held = sizes[(above > CONFIRMED * noise) & (found.masses.sum() > 4 * found.noise)]
+    return found._replace(masses=found.masses * (own <= held[0] + 1 if len(held) else 0))
 
 
-def release_length(sums: RowSums, accountant: Accountant, people: float, spread: float) -> float:
-    """The spread again. It sets the steps, so it must be finer than centring needs it."""
-    cap, share = 1.5 * spread, share_for(accountant, people / 50, 0.03)
-    length = float(accountant.release("length", sums.distances(cap), cap, share)) / people
-    return min(max(length, spread / 8), cap)
+def units_of(target: Distribution, radius: float) -> Units:
+    """If no target was found, the scale is so small that the model predicts 0."""
+    median, tails = float(target.quantiles(0.5)), np.array([0.25, 0.1, 0.0])
+    spreads = [*(target.quantiles(1 - tails) - target.quantiles(tails)), abs(median) / 2**30, 1e-30]
+    return Units(radius, median, float(next(filter(None, spreads))))
 
 
-def release_sizes(
-    sums: RowSums, accountant: Accountant, model: Model, share: float, plain: bool = False
-) -> Model:
-    """Of e/u′, or of e if `plain`. If no size stands out, the last ones stay."""
-    link = model.link._replace(slopes=np.ones_like(model.link.slopes)) if plain else model.link
-    counts = accountant.release("error sizes", sums.error_sizes(model.w, link, OCTAVES), 1.0, share)
-    expected = np.cumsum(model.sizes.counts[::-1])[::-1] > 0
-    kept = standing_out(counts, noise := accountant.scale(1.0, share), expected)
+def release_sizes(sums: RowSums, accountant: Accountant, model: Model, share: float) -> Model:
+    """If no size of error stands out, the last ones stay."""
+    exact, noise = sums.error_sizes(model.w, model.link, OCTAVES), accountant.scale(1.0, share)
+    kept = standing_out(accountant.release("error sizes", exact, 1.0, share), noise)
     return model._replace(sizes=Sizes(kept, noise)) if kept.any() else model
 
 
-# The weights. They are z = length · w here, along the Gram matrix's eigenvectors.
+# The weights. They are z = spread · w here, along the Gram matrix's eigenvectors.
 
 
 def turned(problem: Problem, v: Array, back: bool = False) -> Array:
@@ -341,7 +348,7 @@ def turned(problem: Problem, v: Array, back: bool = False) -> Array:
 def release_weights(
     problem: Problem, model: Model, rounds: int, share: float, least_clip: float
 ) -> Model:
-    sums, accountant, people, length, (values, vectors, edge), variance, mean, firmness = problem
+    sums, accountant, people, spread, (values, vectors, edge), variance, mean, firmness = problem
     sizes, noise = model.sizes, accountant.scale(1.0, share)
     hopes = values + min(edge / 4, people / len(values))  # noise hides the small eigenvalues
 
@@ -356,13 +363,13 @@ def release_weights(
     clip = max(sizes.passed_by(clipped * people), least_clip * math.sqrt(sizes.mean_square()))
 
     ridge = noise_at(clip) / (hopes * EXPLAINED * variance * (1 - clipped))
-    ridge, mean = ridge + firmness * hopes, turned(problem, np.zeros_like(hopes) + mean * length)
+    ridge, mean = ridge + firmness * hopes, turned(problem, np.zeros_like(hopes) + mean * spread)
     curvature = values + ridge + DAMPING * edge
     momentum = np.minimum((1 - np.sqrt((values + ridge) / curvature)) ** 2, MOMENTUM)
-    z, step, seen = turned(problem, model.w * length), 0.0, []
+    z, step, seen = turned(problem, model.w * spread), 0.0, []
     for _ in range(rounds):
-        w = turned(problem, z, back=True) / length
-        exact = sums.error_gradient(w, model.link, clip, REACH * length)
+        w = turned(problem, z, back=True) / spread
+        exact = sums.error_gradient(w, model.link, clip)
         g = turned(problem, accountant.release("gradient", exact, clip, share / rounds))
         seen.append((z, g / (1 - clipped)))
         step = momentum * step + (g - ridge * (z - mean)) / curvature
@@ -371,7 +378,7 @@ def release_weights(
     # The gradient is about linear, so the rounds' mean is one fine gradient, for one last step.
     z, g = np.average(seen, 0, np.minimum(np.arange(1, rounds + 1), rounds / 3) ** 2)
     if vectors is None:  # then there is no telling what the evidence should be
-        return model._replace(w=z / length)
+        return model._replace(w=z / spread)
     own = noise_at(clip) / (1 - clipped) ** 2
     shapes = [hopes**-tilt / np.sum(hopes ** (1 - tilt)) for tilt in (0, 0.5, 1)]
     priors = np.array([variance * people * shape / 2**k for shape in shapes for k in range(10)])
@@ -380,7 +387,7 @@ def release_weights(
     expected, ridges = priors * hopes**2 + own, own / (hopes * priors)
     misfits = np.sum((g + hopes * (z - mean)) ** 2 / expected + np.log(expected), axis=1)
     z = posterior_mean(z + (g - ridges * (z - mean)) / (values + ridges + edge / 2), misfits)
-    return model._replace(w=turned(problem, z, back=True) / length)
+    return model._replace(w=turned(problem, z, back=True) / spread)
 
 
 def posterior_mean(fits: Array, misfits: Array) -> Array:
@@ -391,58 +398,43 @@ def posterior_mean(fits: Array, misfits: Array) -> Array:
 # The link. A knot's place is in standard deviations of the score.
 
 
-def places_of(knots: int) -> tuple[Array, Array]:
-    """And the share of the people near each, if the scores are Gaussian."""
-    places = np.linspace(-1, 1, knots) * min(3, 1 + knots / 4)
-    bell = np.exp(-(places**2) / 2)
-    return places, bell / bell.sum()
+def places_of(knots: int) -> Array:
+    return np.linspace(-1, 1, knots) * min(3, 1 + knots / 4)
 
 
 def quantile_link(target: Distribution, units: Units, knots: int, sizes: Sizes) -> Link | None:
     """The link that would make Gaussian scores into the target, unless it is nearly straight."""
-    places, bell = places_of(knots)
-    most = sizes.passed_by(0)
+    places, most = places_of(knots), sizes.passed_by(0)
+    bell = np.exp(-(places**2) / 2) / np.sum(np.exp(-(places**2) / 2))
     values = np.clip(units.of(target.quantiles(np.cumsum(bell) - bell / 2)), -most, most)
     values, mean = np.float64(values), np.sum(bell * values)
     slope = np.sum(bell * values * places) / np.sum(bell * places**2)
     if slope <= 0 or np.sum(bell * (values - mean - slope * places) ** 2) < (slope / 5) ** 2:
         return None
-    return with_slopes(places * slope, 0.9 * values + 0.1 * (mean + slope * places))  # never flat
+    return Link(places * slope, 0.9 * values + 0.1 * (mean + slope * places))  # never flat
 
 
-def with_slopes(knots: Array, values: Array) -> Link:
-    slopes = np.maximum(np.diff(values) / np.diff(knots), LEAST_SLOPE)
-    return Link(float(knots[0]), float(knots[1] - knots[0]), values, np.append(slopes, slopes[-1]))
-
-
-def release_link(problem: Problem, model: Model, count: int, share: float, measures: bool) -> Model:
+def release_link(problem: Problem, model: Model, count: int, share: float) -> Model:
     """With `count` new knots. The weights are then scaled so that its mean slope is 1."""
-    sums, accountant, people, length, spectrum, variance = problem[:6]
-    places, bell = places_of(count)
-    deviation = math.sqrt(np.sum(turned(problem, model.w * length) ** 2 * spectrum.values) / people)
-    middle = float(model.w[-1] * sums.feature)
+    sums, accountant, people, spread, spectrum, variance = problem[:6]
+    places = places_of(count)
+    deviation = math.sqrt(np.sum(turned(problem, model.w * spread) ** 2 * spectrum.values) / people)
+    middle = model.w[-1] * sums.feature
     if spectrum.vectors is None and deviation:
-        cap, own = 2 * math.sqrt(variance), share / 6
-        exact = sums.score_sizes(model.w, model.link._replace(first=middle, gap=cap))
-        mean = max(
-            float(accountant.release("score sizes", exact, cap, own)), accountant.scale(cap, own)
-        )
-        deviation, share = max(deviation, 1.25 * mean / people), share - own
+        # Without a Gram matrix that is a guess. Far knots measure the scores' mean distance.
+        far, own = 2 * math.sqrt(variance), share / 6
+        exact = sums.near_knots(model.w, Link(middle + far * np.array([-1, 0, 1]), np.zeros(3)))
+        outer = accountant.release("near knots", exact, 1.0, own)[::2].sum()
+        distance = far * max(outer, accountant.scale(1.0, own)) / people
+        deviation, share = max(deviation, 1.25 * distance), share - own
     knots = middle + places * max(deviation, 1e-4 * math.sqrt(variance))
-    model = model._replace(link=with_slopes(knots, np.interp(knots, *model.link.extended(1e6))))
-    if measures:
-        own = min(share_for(accountant, people / 300, 1), share / 3)
-        model, share = release_sizes(sums, accountant, model, own, True), share - own
-
-    w, link, sizes = model
+    w, link, sizes = model._replace(link=Link(knots, np.interp(knots, *model.link.extended(1e6))))
     near = accountant.release("near knots", sums.near_knots(w, link), 1.0, share / 4)
     doubt, noise = accountant.scale(1.0, share / 4), accountant.scale(1.0, share * 3 / 4)
     clip = sizes.passed_by(min(noise * math.sqrt(count) + 5, CLIPPED[1] * people))
-    clip *= WIDER if measures else 1
     exact = sums.near_knots(w, link, clip)
     errors = accountant.release("errors near knots", exact, clip, share * 3 / 4)
 
-    near = near + (people * bell - near) / (1 + (people * (bell / 2 + 0.01) / doubt) ** 2)
     near, square = np.maximum(near, doubt), sizes.mean_square(clip)
     size = min(max(np.ptp(link.values) / np.ptp(places), deviation), 2 * math.sqrt(square))
     own = (clip * noise) ** 2 + square * near * 2 / 3
@@ -450,7 +442,7 @@ def release_link(problem: Problem, model: Model, count: int, share: float, measu
     lower = np.minimum.accumulate(values[count // 2 :: -1])
     values = np.r_[lower[:0:-1], np.maximum.accumulate(values[count // 2 :])]
     slope = max(np.average(np.diff(values) / link.gap, weights=near[1:] + near[:-1]), 0.1)
-    return Model(w * slope, with_slopes(knots * slope, values), sizes)
+    return Model(w * slope, Link(knots * slope, values), sizes)
 
 
 def correction(

@@ -161,34 +161,32 @@ def _spread(count: int, like: Array) -> Array:
 class Link(NamedTuple):
     """Straight between evenly spaced knots, and straight on past the ends. On the host."""
 
-    first: float
-    gap: float
+    knots: Array
     values: Array
-    slopes: Array
-    """What an error at each knot is divided by."""
+
+    @property
+    def gap(self) -> float:
+        return float(self.knots[1] - self.knots[0])
 
     def extended(self, gaps: float) -> Array:
         """Its knots above their values, with one more at each end, so many `gaps` further on."""
-        points = np.stack([self.first + self.gap * np.arange(len(self.values)), self.values])
+        points = np.stack(self)
         low, high = (points[:, [i]] + gaps * (points[:, [i]] - points[:, [j]]) for i, j in _ENDS)
         return np.hstack([low, points, high])
 
 
-def errors(
-    rows: Rounded, w: Array, step: float, first: float, table: Array
-) -> tuple[Array, Array, Array]:
-    """Each row's place among the knots, its y − link(w v), and the slope there.
+def errors(rows: Rounded, w: Array, step: float, first: float, link: Array) -> tuple[Array, Array]:
+    """Each row's place among the knots, and its y − link(w v).
 
-    `w` has two digits. Its `step` and the `first` knot are in gaps. `table` has the link's values
-    and slopes.
+    `w` has two digits. Its `step` and the `first` knot are in gaps. `link` has the knots' values.
     """
     xp = array_namespace(w)
     digits = xp.astype(integer_product(w, rows.q.mT), xp.float32)
     places = (128 * digits[0, :] + digits[1, :]) * (rows.lengths / rows.norms * step) - first
-    below = xp.floor(xp.clip(places, min=0.0, max=table.shape[1] - 2.0))
+    below = xp.floor(xp.clip(places, min=0.0, max=link.shape[0] - 2.0))
     at = xp.astype(below, xp.int32)
-    low, high, slopes = (xp.take(line, at) for line in (table[0, :], table[0, 1:], table[1, :]))
-    return places, rows.labels - (low + (places - below) * (high - low)), slopes
+    low, rise = xp.take(link, at), xp.take(link[1:] - link[:-1], at)
+    return places, rows.labels - (low + (places - below) * rise)
 
 
 # Rows for a Gram matrix.

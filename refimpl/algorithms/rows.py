@@ -270,16 +270,12 @@ class RowSums:
         return self._total(statistic, *round_weights(w, factor), row_norm, offsets)
 
     def error_sizes(self, w: Array, link: Link, cells: int) -> ExactSum:
-        """1 in cell ⌊log₂|e/slope|⌋ + `cells`/2, or the nearest; 1. Here e is y − link(w v)."""
+        """1 in cell ⌊log₂|e|⌋ + `cells`/2, or the nearest; 1. Here e is y − link(w v)."""
         return self._at(tally(partial(_error_sizes, cells=cells), (cells,)), w, link)
 
-    def error_gradient(self, w: Array, link: Link, clip: float, reach: float) -> ExactSum:
-        """x · e/slope · min(1, `reach`/‖v‖), clipped to `clip`; `clip`. The slope is the link's."""
-        return self._at(outer_products(_error_entries, (self._rows.width,)), w, link, clip, reach)
-
-    def score_sizes(self, w: Array, link: Link) -> ExactSum:
-        """The distance from w v to the link's first knot, up to one gap; the gap."""
-        return self._at(tally(_score_sizes, ()), w, link)
+    def error_gradient(self, w: Array, link: Link, clip: float) -> ExactSum:
+        """x · e, with e clipped to `clip`; `clip`."""
+        return self._at(outer_products(_error_entries, (self._rows.width,)), w, link, clip)
 
     def near_knots(self, w: Array, link: Link, clip: float | None = None) -> ExactSum:
         """1, or else e clipped to `clip`, shared between the two knots round w v; 1, or `clip`."""
@@ -288,9 +284,9 @@ class RowSums:
     def _at(self, statistic: Sum, w: Array, link: Link, *more: Any) -> ExactSum:
         """From weights and a link on the host."""
         like, (digits, step) = self._rows.like, two_digits(w)
-        table = constant(np.stack([link.values, link.slopes]), like)
-        w = constant(digits, like, array_namespace(like).int8)
-        return self._total(statistic, w, step / link.gap, link.first / link.gap, table, *more)
+        w, values = constant(digits, like, array_namespace(like).int8), constant(link.values, like)
+        first = float(link.knots[0]) / link.gap
+        return self._total(statistic, w, step / link.gap, first, values, *more)
 
     def member_sums(self) -> ExactSum:
         """y xᵀ; 1. For one label a row."""
@@ -426,36 +422,30 @@ def _residuals_at(
 
 @compiled
 def _error_sizes(
-    rows: Rounded, w: Array, step: float, first: float, table: Array, *, cells: int
+    rows: Rounded, w: Array, step: float, first: float, link: Array, *, cells: int
 ) -> Array:
-    xp, (_, e, slopes) = array_namespace(w), errors(rows, w, step, first, table)
-    sizes = xp.log2(xp.clip(xp.abs(e / slopes), min=1e-30)) + cells // 2
+    xp, (_, e) = array_namespace(w), errors(rows, w, step, first, link)
+    sizes = xp.log2(xp.clip(xp.abs(e), min=1e-30)) + cells // 2
     cell = xp.astype(xp.clip(sizes, min=0.0, max=cells - 1.0), xp.int32)
     return one_hot(cell, cells, like=w, axis=0) * BYTE
 
 
 @compiled
 def _error_entries(
-    rows: Rounded, w: Array, step: float, first: float, table: Array, clip: float, reach: float
+    rows: Rounded, w: Array, step: float, first: float, link: Array, clip: float
 ) -> Array:
-    xp, (_, e, slopes) = array_namespace(w), errors(rows, w, step, first, table)
-    e = xp.clip(e / (slopes * clip * xp.clip(rows.lengths / reach, min=1.0)), min=-1.0, max=1.0)
+    xp, (_, e) = array_namespace(w), errors(rows, w, step, first, link)
+    e = xp.clip(e / clip, min=-1.0, max=1.0)
     longest = longest_entries(rows)
     return as_bytes(xp.minimum(dithered((e * longest)[None, :], rows.phases), longest))
 
 
 @compiled
-def _score_sizes(rows: Rounded, w: Array, step: float, first: float, table: Array) -> Array:
-    places, _, _ = errors(rows, w, step, first, table)
-    return as_bytes(dithered(array_namespace(w).abs(places)[None, :] * BYTE, rows.phases))
-
-
-@compiled
 def _near_knots(
-    rows: Rounded, w: Array, step: float, first: float, table: Array, clip: float | None
+    rows: Rounded, w: Array, step: float, first: float, link: Array, clip: float | None
 ) -> Array:
-    xp, (places, e, _) = array_namespace(w), errors(rows, w, step, first, table)
-    knots = table.shape[1]
+    xp, (places, e) = array_namespace(w), errors(rows, w, step, first, link)
+    knots = link.shape[0]
     places = xp.clip(places, min=0.0, max=knots - 1.0)
     e = xp.ones_like(e) if clip is None else xp.clip(e / clip, min=-1.0, max=1.0)
     whole = xp.clip(dithered(e[None, :] * BYTE, rows.phases), max=float(BYTE))

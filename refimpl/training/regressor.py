@@ -1,6 +1,7 @@
 """`PrivateRegressor`: the scikit-learn face of a private fit to a numeric target."""
 
 import os
+import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -99,6 +100,13 @@ class PrivateRegressor(RegressorMixin, PrivateModel):
         settings, given = self._check_settings(start), Batch(X, y, groups)
         with noting_charges():
             self.link_ = self._fit(settings, given, None, checkpoint, scratch, distributed).link
+            if not self.coef_.any():
+                warnings.warn(
+                    f"by their noisy count, these people are too few to learn from at epsilon = "
+                    f"{float(self.epsilon):g}, so the model predicts a constant. Give it more "
+                    "people or fewer columns, or raise epsilon",
+                    stacklevel=2,
+                )
         return self
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:

@@ -40,6 +40,11 @@ def test_the_targets_units_do_not_matter(origin, unit):
     assert fitted(y=y).score(X, y) > 0.88
 
 
+def test_a_far_target_is_found_at_a_small_epsilon():
+    x, y = X[:3000], 1e6 + Y[:3000]
+    assert min(fitted(x, y, epsilon=0.2, seed=seed).score(x, y) for seed in range(5)) > 0.5
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(("origin", "unit"), [(0, 1), (0, 1e-9), (3e6, 1e5)])
 def test_a_vectors_length_counts_on_any_scale(origin, unit, dtype):
@@ -86,6 +91,14 @@ def test_with_few_rows_and_no_signal_it_is_nearly_constant(rows):
     y = 100 + 20 * NOISE
     scores = [fitted(X[:rows], y[:rows], seed=seed).score(X, y) for seed in range(8)]
     assert np.mean(scores) > -0.15
+
+
+@pytest.mark.parametrize("rows", [10, 40, 70])
+def test_a_few_people_never_give_a_wild_prediction(rows):
+    x, y = wide(X[:rows]), 100 + 20 * NOISE[:rows]
+    with pytest.warns(UserWarning, match="predicts a constant"):
+        found = [fitted(x, y, seed=seed).predict(x[:1]) for seed in range(40)]
+    assert np.max(np.abs(found)) < 1000
 
 
 def test_it_learns_small_and_bent_tables():
