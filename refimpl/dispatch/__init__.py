@@ -29,6 +29,7 @@ from refimpl.dispatch.operations import (
     map_vectors,
     one_draw,
     result_dtype,
+    runner_of,
     sharding_of,
     to_host,
     under_tracer,

@@ -137,6 +137,11 @@ def hand_over(x: Array, backend: Backend) -> Array:
     return backend.xp.asarray(np.require(to_host(x), requirements=["C", "W"]))
 
 
+def runner_of(backend: Backend, like: Array) -> Backend:
+    """NumPy, if `backend` would compute on its array `like` in the CPU's memory. Else itself."""
+    return load_backend("numpy") if backend.shares_cpu_kernels(like) else backend
+
+
 def give_back(result: Array, like: Array, dtype: Any = None) -> Array:
     """`result` in the array type and device of `like`, and its dtype unless another is given."""
     if backend_of(result).name != backend_of(like).name:

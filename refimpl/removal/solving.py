@@ -17,7 +17,7 @@ from refimpl.algorithms.descent_to_delete import (
     solve_cold,
     solve_warm,
 )
-from refimpl.dispatch import Array, Backend, constant, hand_over, load_backend, sharding_of
+from refimpl.dispatch import Array, Backend, constant, hand_over, runner_of, sharding_of
 from refimpl.dispatch.uploads import without_mesh
 from refimpl.inputs.sparse import is_wide
 from refimpl.mechanisms.keys import NoiseKey
@@ -63,8 +63,7 @@ def computing(like: Array, name: str | None) -> Iterator[Backend]:
         without_mesh(like),
         backend.placement.without_mesh(),
     ):
-        is_on_cpu = backend.shares_cpu_kernels(_beside(like, backend))
-        yield load_backend("numpy") if is_on_cpu else backend
+        yield runner_of(backend, _beside(like, backend))
 
 
 def solve_request(
