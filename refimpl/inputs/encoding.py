@@ -71,10 +71,13 @@ class Column:
         if self.empty:
             found[np.isnan(numbers) & (hashes == 0)] = 0
         if self.categories:
-            known = tables.keys(*np.array(list(map(tables.read_cell, self.categories)), object).T)
-            order, keys = np.argsort(known), tables.keys(numbers, hashes)
+            values, names = np.array(list(map(tables.read_cell, self.categories)), object).T
+            # A column of float32 cannot hold 0.1, so its nearest number counts too.
+            rounded = [np.float32(value) if value % 1 > 0 else value for value in values]
+            known = np.concatenate([tables.keys(values, names), tables.keys(rounded, names)])
+            order, keys = np.argsort(known, kind="stable"), tables.keys(numbers, hashes)
             nearest = order[np.searchsorted(known[order], keys) % len(known)]
-            found = np.where(known[nearest] == keys, self.empty + nearest, found)
+            found = np.where(known[nearest] == keys, self.empty + nearest % len(names), found)
         return found
 
     def over_bounds(self, ramps: int) -> Self:

@@ -78,7 +78,7 @@ def raw_cells(
         for text in _matches(own, ".*" if is_named_alone else _DOUBTFUL, b"0123456789"):
             if what := _doubt(text, parser.has_commas, in_thousands, is_named_alone):
                 row = first_true(pc.equal(own.take(raw[i].indices), text))
-                raise cells.fault(row, i, f"holds {text[:40]!r}, {what}")
+                raise cells.fault(row, i, f"holds {text[:40]!r}, {what}, or use --ignore")
         if cells.separator and parser.has_commas:
             with_points = pc.replace_substring_regex(own, f"^{_DECIMAL_COMMA}$", r"\1.\2")
             raw[i] = pa.DictionaryArray.from_arrays(raw[i].indices, with_points)
@@ -118,13 +118,13 @@ def _doubt(text: str, has_commas: bool, in_thousands: bool, is_named_alone: bool
     if re.fullmatch(_LOCAL_NUMBER, text):
         return "which is not read as a number; write it as -1234.5"
     if holds_vector(text, is_named_alone):
-        return "a vector, but the first row does not; give every row one, or use --ignore"
+        return "a vector, but the first row does not; give every row one"
     if not re.fullmatch(_GROUPED, text):
         return None
     if (marks := re.findall("[,.]", text)) == [","]:
-        cure = "take that out, or if its comma marks the decimals, pass --decimal-comma"
+        cure = "pass --decimal-comma if it marks the decimals, take it out"
         return (
-            f"which may have a thousands separator; {cure}" if has_commas == in_thousands else None
+            f"whose comma may be a thousands separator; {cure}" if has_commas == in_thousands else None
         )
     if has_commas or (marks[0] == "." and marks[1:]):
         return "which seems to have a thousands separator; take that out"

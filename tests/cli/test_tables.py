@@ -125,6 +125,14 @@ def test_declarations_come_from_the_line_or_a_file(run, frame):
         assert cause in run.err
 
 
+def test_declared_fractions_are_found_in_a_column_of_float32(run, frame):
+    doses = pd.DataFrame({"dose": np.where(frame.y == "yes", 0.1, 0.2), "y": frame.y})
+    doses.astype({"dose": "float32"}).to_parquet("t.parquet")
+    doses.to_csv("t.csv")
+    run(f"train t.parquet --columns 'dose=0.1|0.2' {LABELLED}")
+    assert run("evaluate m t.csv --json")["accuracy"] == 1
+
+
 @pytest.mark.parametrize(
     ("cell", "cause"),
     [
