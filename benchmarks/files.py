@@ -15,6 +15,7 @@ import safetensors.numpy
 import refimpl
 from benchmarks.datasets import Setup
 from benchmarks.measure import heading, milliseconds, race, ratio, row
+from benchmarks.tables import adult
 from refimpl.cli import main
 from refimpl.inputs import tables
 from refimpl.io.selection import Selection
@@ -22,7 +23,7 @@ from refimpl.io.source import Source
 
 
 def run(setup: Setup) -> None:
-    data = setup.datasets[0]
+    data, (census, _, rich, _) = setup.datasets[0], adult(setup)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         np.savez("clean.npz", X=data.x, y=data.y)
         expected = _logits("clean.npz", data.x_test)
@@ -36,14 +37,18 @@ def run(setup: Setup) -> None:
         if differing:
             print("These do not:", *differing)
 
-        heading("Reading banking77", ["file", "ms", "pandas, ms", "faster than pandas"])
+        heading("Reading", ["file", "ms", "pandas, ms", "faster than pandas"])
         narrow = pd.DataFrame(np.resize(data.x, (20 * len(data.x), 8))).add_prefix("x")
         narrow.assign(y=data.y.repeat(20)).to_csv("narrow.csv", index=False)
+        census.assign(y=rich).to_csv("adult.csv", index=False)
+        census.assign(y=rich).to_json("adult.jsonl", orient="records", lines=True)
         peers: dict[str, Callable[[str], object]] = {
             "plain.csv": _read_with_pandas,
             "narrow.csv": _read_with_pandas,
             "lists.parquet": lambda name: np.stack(pd.read_parquet(name).embedding),
             "lists.jsonl": lambda name: np.stack(pd.read_json(name, lines=True).embedding),
+            "adult.csv": pd.read_csv,  # which leaves its categories as text
+            "adult.jsonl": partial(pd.read_json, lines=True),
         }
         for name, peer in peers.items():
             ours, theirs = race(

@@ -290,10 +290,11 @@ def _read_arrow(values: Any) -> tuple[Array, Array | None]:
 
     kind, types = values.type, pa.types
     if types.is_dictionary(kind):
-        numbers, hashes = _read_arrow(
-            pa.concat_arrays([values.dictionary, pa.nulls(1, kind.value_type)])
-        )
-        places = values.indices.cast(pa.int64()).fill_null(-1).to_numpy()
+        entries = pa.concat_arrays([values.dictionary, pa.nulls(1, kind.value_type)])
+        is_few = len(entries) < 64 and _is_arrow_text(entries)  # quicker than Arrow's many calls
+        numbers, hashes = read_column(objects(entries) if is_few else entries)
+        places = values.indices.cast(pa.int64())
+        places = (places.fill_null(-1) if places.null_count else places).to_numpy()
         return numbers[places], None if hashes is None else hashes[places]
     if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
         return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), None

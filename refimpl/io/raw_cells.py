@@ -124,7 +124,9 @@ def _doubt(text: str, has_commas: bool, in_thousands: bool, is_named_alone: bool
     if (marks := re.findall("[,.]", text)) == [","]:
         cure = "pass --decimal-comma if it marks the decimals, take it out"
         return (
-            f"whose comma may be a thousands separator; {cure}" if has_commas == in_thousands else None
+            f"whose comma may be a thousands separator; {cure}"
+            if has_commas == in_thousands
+            else None
         )
     if has_commas or (marks[0] == "." and marks[1:]):
         return "which seems to have a thousands separator; take that out"
