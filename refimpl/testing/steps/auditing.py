@@ -20,12 +20,14 @@ from refimpl.accounting import gaussian_epsilon
 from refimpl.dispatch import Array
 from refimpl.testing.report import Verdict
 from refimpl.testing.steps.betting import (
+    DEPENDENT_RUNS,
     FALSE_ALARM_RATE,
     HALF,
     Bet,
     Claim,
     Power,
     Tally,
+    are_dependent,
     most_runs,
 )
 from refimpl.testing.steps.distinguisher import learn_scorer
@@ -201,6 +203,8 @@ def audit(
 
 
 def _judged(bet: Bet, least: float) -> tuple[Verdict, str]:
+    if are_dependent(bet.held):
+        return "inconclusive", f"The mechanism cannot be judged: {DEPENDENT_RUNS}."
     if bet.is_won or least > bet.claim.epsilon:
         return (
             "unsafe",

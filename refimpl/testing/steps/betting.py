@@ -14,6 +14,9 @@ choices of (A, a, B, b), and spread anew at any time, by any rule that reads ear
 Ville's inequality the chance that it *ever* grows 1/α-fold is at most α. That holds however the
 pair was chosen, whenever the bet is paused, taken up again or dropped, and whenever it is read.
 
+The proof and the power both need runs that are independent and alike. A mechanism that keeps state,
+or shares noise among the draws of one call, breaks that, and `are_dependent` looks for it.
+
 The factor is a term in (A, a) times a term in (B, b), and each depends on counts alone. So a `Bet`
 spreads its wealth over every tail of every score and a range of stakes, in proportion to what each
 would have won on runs that were set aside, and `Claim.winnings` gives the result at one go.
@@ -41,12 +44,18 @@ FALSE_ALARM_RATE = 1e-6
 HALF = 0.5
 """`safe` needs the power to convict this share of the noise, 19 times in 20."""
 FEWEST_RUNS = 8
+DEPENDENT_RUNS = (
+    "its runs are not independent; start each from the same state, such as the same weights, "
+    "and draw all of its noise anew"
+)
 _LARGEST_EPSILON = 300.0
 """No number of runs tells a larger one from it, and e^ε would overflow."""
 _MOST_NUMBERS, _MOST_RUNS = 2**20, 30_000
 """That are held at once, for each batch."""
 _SUSPECT = 3.0
 """A log of the wealth that a private pair reaches at most once in twenty bets."""
+_DEPENDENT = 20.0
+"""Independent runs look that dependent with a chance below 2e^−20 for each sample and batch."""
 _TESTING_SHARE, _LEARNING_SHARE = 0.36, 0.2
 """Of a bet's runs, for its power: as if the first were all bet well, on a score from the second."""
 
@@ -54,6 +63,21 @@ _TESTING_SHARE, _LEARNING_SHARE = 0.36, 0.2
 def most_runs(width: int) -> int:
     """In one sample of outputs that wide."""
     return min(max(_MOST_NUMBERS // width, 2 * FEWEST_RUNS), _MOST_RUNS)
+
+
+def are_dependent(samples: Sequence[Runs]) -> bool:
+    """Whether some sample's outputs rank too high or too low among all those on the same batch.
+
+    If not, its ranks are a draw without replacement, whose mean obeys Hoeffding's inequality.
+    """
+    whole, sizes = joined(samples), np.array([sample.runs for sample in samples])
+    for totals in whole.values.sum(axis=-1) + whole.lengths:
+        ordered = np.sort(totals)
+        ranks = ordered.searchsorted(totals, "left") + ordered.searchsorted(totals, "right")
+        means = np.add.reduceat(ranks / (2 * whole.runs), sizes.cumsum() - sizes) / sizes
+        if (2 * sizes * (means - 0.5) ** 2).max() > _DEPENDENT:
+            return True
+    return False
 
 
 class Event(NamedTuple):
@@ -185,6 +209,13 @@ class Bet:
     def is_suspect(self) -> bool:
         return self.wealth > _SUSPECT or self.promise > _SUSPECT + 1
 
+    @property
+    def is_lopsided(self) -> bool:
+        """Whether some event, however rare, has come far more often than the claim allows."""
+        counts, claim = self.tally.counts, self.claim
+        allowed = claim.ratio * (counts[::-1] + 1) + claim.delta * self.tally.runs
+        return bool((counts > 4 * allowed).any())
+
     def add(self, sample: Runs) -> None:
         if self.scorer:
             self.tally.add(self.scorer(sample))
@@ -269,11 +300,10 @@ class Power:
     def __str__(self) -> str:
         if not self.share:
             return "So few runs could not be counted on to convict any mechanism at this ε."
-        spread = f" in at most {self.entries} of its entries"
-        law = "Gaussian noise" if self.claim.delta else "Laplace noise"
+        spread = "" if self.claim.delta else f", in at most {self.entries} of its entries"
+        law = "Gaussian" if self.claim.delta else "Laplace"
         return (
-            f"It would have convicted {self.share:.0%} or less of the {law} that the claim needs, "
-            f"19 times in 20, on the one pair that it tested in full ({2 * self.runs:,} runs), if "
-            f"that pair moves the output by its whole sensitivity"
-            f"{'' if self.claim.delta else spread}."
+            f"It would have convicted, 19 times in 20, a mechanism that adds {self.share:.0%} or "
+            f"less of the {law} noise that the claim needs, if the one pair that it tested in full "
+            f"({2 * self.runs:,} runs) moves the output by its whole sensitivity{spread}."
         )

@@ -60,6 +60,13 @@ def squared_distance(values: Array) -> float:
     return float(max(together, squares.max() - chance * (2.4 + 2 * np.log(width))))
 
 
+def jumps(sample: Runs) -> Array:
+    """How far each output is from the last, beside the usual step, if the batches take turns."""
+    values = np.concatenate([sample.values, sample.traits, sample.lengths[..., None]], axis=-1)
+    steps = np.abs(np.diff(values.swapaxes(0, 1).reshape(2 * sample.runs, -1), axis=0))
+    return (steps / (steps.mean(axis=0) + 1e-300)).max(axis=1)
+
+
 def learn_scorer(sample: Runs, shifts: Sequence[Array] = ()) -> Scorer:
     """`shifts` are other estimates of the direction in which the record moves the values."""
     numbers, words = sample.values.shape[-1], sample.traits.shape[-1]

@@ -1,5 +1,6 @@
 """Runs of a mechanism on two batches: call by call, many to a call, or mapped by its library."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,6 +19,22 @@ _MOST_MAPPED, _MOST_NUMBERS = 256, 2**18
 """In one mapped call. It has one size, so that JAX compiles once for each size of batch."""
 _STRAY = "it draws from something other than {}"
 """Such noise would be drawn once for all the runs, and raise a false alarm."""
+
+
+def implied_draws(function: Any, fields: int) -> str:
+    """An argument that it needs beside its fields says how it draws."""
+    needed = _needed(function)
+    if len(needed) > fields and "key" in needed:
+        return "mapped"
+    return "many" if len(needed) > fields and "size" in needed else "one"
+
+
+def _needed(function: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # it is built in
+        return []
+    return [each.name for each in parameters if each.default is each.empty]
 
 
 class Drawer:
@@ -79,7 +96,8 @@ def _in_jax(step: Callable[..., Any], example: Sequence[Array]) -> tuple[int, Ca
     import jax
 
     def one(key: Array, batch: Sequence[Array]) -> tuple[Array, ...]:
-        return tuple(jax.tree.leaves(step(*batch, key=key)))
+        is_first = _needed(step)[:1] == ["key"]
+        return tuple(jax.tree.leaves(step(key, *batch) if is_first else step(*batch, key=key)))
 
     key = jax.random.key(0, impl="threefry2x32")
     # Each has a function of its own, or the second would come from JAX's cache.

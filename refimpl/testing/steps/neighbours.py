@@ -40,6 +40,7 @@ class Neighbours:
             raise ValueError(f"neighbours must be 'add_remove' or 'replace', not {neighbours!r}")
         self.fields, self.differing = tuple(fields), _DIFFERING[neighbours]
         self.domains = [Domain(field) for field in fields]
+        self.corners = self._record(lambda d: d.ordinary[0]), self._record(lambda d: d.ordinary[1])
         self.seed = checks.integer("seed", seed, minimum=0)
         self.rng = np.random.default_rng(self.seed)
 
@@ -90,16 +91,33 @@ class Neighbours:
         while True:
             yield self._pair(self._size())
 
+    def _record(self, value: Callable[[Domain], Any]) -> Batch:
+        return tuple(d.nearest(np.broadcast_to(value(d), (1, *d.shape))) for d in self.domains)
+
+    def walk(self, start: Batch, end: Batch, length: int) -> list[Pair]:
+        """Each pair begins where the last ends, with one more copy of `end` than before.
+
+        It is added to the batch, or replaces a copy of `start`.
+        """
+        if self.differing == 1:
+            sizes = range(self.least, min(self.least + length, self.most + 1))
+            return [Pair(take(end, [0] * (size + 1)), 1, size) for size in sizes]
+        size, both = min(self.least + length - 1, self.top), join(end, start)
+        counts = range(min(length, size + 1))
+        return [Pair(take(both, [0, 1] + [0] * k + [1] * (size - k)), 2, k) for k in counts]
+
+    def among(self, own: Batch, others: Batch, shared: int) -> Pair:
+        """`own` is the record that differs, and all the rest are copies of `others`."""
+        rows = join(own, take(others, [0] * (self.differing - 1 + shared)))
+        return Pair(rows, self.differing, shared)
+
     def extremes(self, shared: int) -> Iterator[Pair]:
         """All records equal, but perhaps for the one that differs: at a corner, zero or inside."""
-
-        def record(value: Callable[[Domain], Any]) -> Batch:
-            return tuple(d.nearest(np.broadcast_to(value(d), (1, *d.shape))) for d in self.domains)
 
         def distinct(*records: Batch) -> list[Batch]:
             return list({b"".join(map(bytes, each)): each for each in records}.values())
 
-        low, high = record(lambda d: d.ordinary[0]), record(lambda d: d.ordinary[1])
+        record, (low, high) = self._record, self.corners
         middle = record(lambda d: d.limits[0] / 2 + d.limits[1] / 2 if d.is_bounded else 1)
         specials = [
             record(lambda d, k=k: d.specials[k % len(d.specials)] if d.specials else 0)  # type: ignore[misc]
@@ -107,8 +125,7 @@ class Neighbours:
         ]
         for others in distinct(low, high, record(lambda d: 0), middle, *specials):
             for own in distinct(low, high, *specials):
-                rows = join(own, take(others, [0] * (self.differing - 1 + shared)))
-                yield Pair(rows, self.differing, shared)
+                yield self.among(own, others, shared)
 
     def copies(self, pair: Pair) -> int:
         """How often the record that differs stands in the magnified pair."""

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from array_api_compat import is_array_api_obj
+from array_api_compat import is_array_api_obj, is_jax_array
 
 from refimpl.dispatch import Array, detach, to_host
 from refimpl.dispatch.sparse_arrays import densified
@@ -52,6 +52,8 @@ def _read(tree: Any, leaves: list[Any], units: set[float]) -> Hashable:
             leaves.append(array("d", tree))
             return ("list",) + ((),) * len(tree)
         return "list", *[_read(part, leaves, units) for part in tree]
+    if is_jax_array(tree):  # the general way below takes as long as a small step does
+        tree = np.asarray(tree)
     if isinstance(tree, (np.ndarray, np.generic)):
         if (kind := tree.dtype.kind) in "OUS":
             return _read(tree.tolist(), leaves, units)

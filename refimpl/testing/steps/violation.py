@@ -2,7 +2,7 @@
 
 It tries extreme batches, and then works in rounds of growing size, so that a gross fault is found
 at once. A round screens many pairs, gives more runs to fewer of them, and bets on the last few.
-The pair that looks worst then gets half of all the runs.
+A plain pair then gets a tenth of all the runs, and the pair that looks worst gets four tenths.
 
 Screening decides only where to bet. The k-th bet is opened, before any of its runs, with the risk
 1e-6 · 10 / ((k + 9)(k + 10)). These add up to less than 1e-6, and `betting` proves that each bet
@@ -24,6 +24,7 @@ import numpy as np
 from refimpl import checks
 from refimpl.testing.report import Report
 from refimpl.testing.steps.betting import (
+    DEPENDENT_RUNS,
     FALSE_ALARM_RATE,
     FEWEST_RUNS,
     HALF,
@@ -31,14 +32,16 @@ from refimpl.testing.steps.betting import (
     Claim,
     Power,
     Tally,
+    are_dependent,
     most_runs,
 )
-from refimpl.testing.steps.distinguisher import separations, squared_distance
-from refimpl.testing.steps.draws import DRAWS, Drawer
+from refimpl.testing.steps.distinguisher import jumps, separations, squared_distance
+from refimpl.testing.steps.draws import DRAWS, Drawer, implied_draws
 from refimpl.testing.steps.neighbours import Neighbours
-from refimpl.testing.steps.outputs import Broke, Runs
+from refimpl.testing.steps.outputs import Broke, Runs, joined
 from refimpl.testing.steps.records import Field, Pair, join, take
 from refimpl.testing.steps.search import RETURNS, OutOfTime, Search
+from refimpl.testing.target import CannotRun
 from refimpl.testing.time_limit import DEFAULT_SECONDS, TimedOut
 
 _CLAIM = "keeps_epsilon_and_delta"
@@ -72,7 +75,7 @@ def find_violation(
     max_records: int | None = None,
     seed: int = 0,
     runs: int | None = None,
-    draws: Literal["one", "many", "mapped"] = "one",
+    draws: Literal["one", "many", "mapped"] | None = None,
     timeout: float = DEFAULT_SECONDS,
     pair: Any = None,
 ) -> Report:
@@ -100,7 +103,9 @@ def find_violation(
         With "many", the mechanism also takes `size=`, and returns that many independent outputs:
         as a list, or along the first axis of an array, or of each in a tuple or a dict. With
         "mapped", a torch mechanism runs under `torch.vmap`, and a JAX one, which also takes `key=`
-        and draws from that alone, under `jax.jit` and `jax.vmap`.
+        and draws from that alone, under `jax.jit` and `jax.vmap`. The key may also come first. By
+        default it is "many" if the mechanism needs a `size`, "mapped" if it needs a `key`, and
+        otherwise "one".
     record, neighbours, backend, device, min_records, max_records, seed, timeout, pair
         As in `check_sensitivity`.
 
@@ -118,10 +123,12 @@ def find_violation(
     delta = 0.0 if delta == 0 else checks.probability("delta", delta)
     seconds = checks.positive("seconds", seconds)
     runs = None if runs is None else checks.integer("runs", runs, minimum=200)
+    if draws is None:
+        draws = implied_draws(mechanism, len(record) if isinstance(record, Sequence) else 1)
     if not isinstance(draws, str) or draws not in DRAWS:
         raise ValueError(f"draws must be 'one', 'many' or 'mapped', not {draws!r}")
     if draws == "mapped" and backend not in ("torch", "jax"):
-        raise ValueError(f"draws='mapped' needs backend='torch' or 'jax', not {backend!r}")
+        raise ValueError(f"a mapped mechanism needs backend='torch' or 'jax', not {backend!r}")
     few = (1 if draws == "mapped" else 2) if backend == "jax" else None
     space = Neighbours(record, neighbours, min_records, max_records, seed, few)
     claim = {"epsilon": epsilon, "delta": delta, "neighbours": neighbours, "seconds": seconds}
@@ -146,6 +153,8 @@ class _Privacy(Search):
         self.claimed, self.runs = Claim(given["epsilon"], given["delta"]), runs
         self.drawer, self.is_mapped = Drawer(self, given["draws"]), given["draws"] == "mapped"
         self.fresh = itertools.chain(space.extremes(space.least), space.pairs(every_size=False))
+        self.plain = space.among(*space.corners[::-1], space.least)
+        """The smallest pair whose records lie at opposite corners. It is never dropped."""
         self.leaders: list[Pair] = []
         self.climbers: list[Pair] = []
         self.bets: dict[int, tuple[Pair, Bet]] = {}
@@ -163,6 +172,7 @@ class _Privacy(Search):
         try:
             self._spend(given)
         except _Won as won:
+            self._require_independence(won.args[0])
             self._convict(won.args[0], shrink=given is None)
         except Broke as error:
             self._broke(error)
@@ -179,12 +189,16 @@ class _Privacy(Search):
         """Why the mechanism cannot be called safe, and what it would take. Empty if it can."""
         bets = [bet for _, bet in self.bets.values() if bet.scorer]
         advice = "raise seconds, or make runs faster with draws="
+        if self.arguments["backend"] == "jax" and not self.is_mapped:
+            advice = "raise seconds, or give the mechanism a `key` argument, so that it is mapped"
         if not bets:
             return f"time ran out before any pair's test; {advice}" if late else "raise runs"
         bet = max(bets, key=lambda bet: bet.runs)
+        if are_dependent(bet.held):
+            return DEPENDENT_RUNS
         power, least = Power(bet), _LEAST_SEARCH * searched
         self.power = str(power)
-        enough = max(2.1 * (1 + searched) * power.needed(), least)
+        enough = max((4.8 if searched else 2.1) * power.needed(), least)
         if enough > _MOST_RUNS:
             takes = f"about {enough:.0e} runs" if enough < math.inf else "too many runs"
             plan = f"ruling out half the noise takes {takes}; test fewer outputs, at an ε near 1"
@@ -217,18 +231,29 @@ class _Privacy(Search):
             while not given and (left := total / 2 - self.calls) > 0.02 * total:
                 self._round(left if left < 2 * budget else budget)
                 budget *= 3
+            if not given:
+                # No screening sees a rare event, but one that gives a record away shows here.
+                self._advance(self.plain, total / 20)
+                self._follow_suspects()
             leader = self.leaders[0] if self.leaders else next(self.fresh)
             bet = self._advance(leader, (total - self.calls) // 2)
             if self.runs or self._says_nothing:
                 return
             while (power := Power(bet)).share < HALF and self.calls < _MOST_RUNS:
                 self._advance(leader, max(min(power.needed() - bet.runs, bet.runs), bet.runs // 20))
+            self._follow_suspects()
             # Outputs of many forms split the runs among them, so each event is rarer.
             has_forms = not given and len(np.unique(bet.held[-1].forms)) > 2
-            is_open = bet.is_suspect or bet.promise > _PROMISING
-            if self.calls >= _MOST_RUNS or not (is_open or (has_forms and total == _USUAL_SEARCH)):
+            is_open = bet.promise > _PROMISING or (has_forms and total == _USUAL_SEARCH)
+            if self.calls >= _MOST_RUNS or not is_open:
                 return
             total = 3 * self.calls
+
+    def _follow_suspects(self) -> None:
+        """Until each bet is won, or shows nothing any more."""
+        for pair, bet in self.bets.values():
+            while (bet.is_suspect or bet.is_lopsided) and self.calls < _MOST_RUNS:
+                self._advance(pair, bet.runs / 4)
 
     def _sample(self, pair: Pair, runs: float, magnified: bool = False) -> Runs:
         """A mapped mechanism is not magnified, but gets one key for both batches."""
@@ -281,15 +306,29 @@ class _Privacy(Search):
         changes = range(count // 2 if self.leaders else 0)
         pairs = [self.space.changed(self.leaders[i % len(self.leaders)]) for i in changes]
         pairs += itertools.islice(self.fresh, count - len(pairs))
+        pairs += self._tipping_points(int(0.05 * budget))
         self.screened += len(pairs)
         pairs = [pair for pair in pairs if not self._is_too_slow(pair)]
         finalists = self._halve(pairs, direct, 0.4 * budget, keep=4)
         finalists += self._climb(pairs, 0.12 * budget) + self.leaders[:1]
+        finalists += [] if self._is_too_slow(self.plain) else [self.plain]
         finalists = list({id(pair): pair for pair in finalists}.values())
         self.leaders = self._halve(finalists, by_bet, 0.6 * (stop - self.calls), 2)
-        self.bets = {id(pair): self.bets[id(pair)] for pair in self.leaders}
+        kept = {id(pair) for pair in (*self.leaders, self.plain)}
+        self.bets = {key: entry for key, entry in self.bets.items() if key in kept}
         if self.leaders:
             self.leaders = self._halve(self.leaders, by_bet, stop - self.calls, 2)
+
+    def _tipping_points(self, length: int) -> list[Pair]:
+        """Where the output jumps as a batch fills with one record: a threshold, or an overflow."""
+        space, found = self.space, []
+        if self.arguments["backend"] == "jax" and space.differing == 1:
+            return []  # each size would be compiled
+        for start, end in (space.corners, space.corners[::-1]):
+            pairs = space.walk(start, end, length)
+            sizes = jumps(joined([self._sample(pair, 1) for pair in pairs[::2]]))
+            found += [pairs[i] for i in np.argsort(-sizes, kind="stable")[:2]]
+        return found
 
     def _halve(
         self, pairs: list[Pair], measure: Callable[[Pair, float], Heights], budget: float, keep: int
@@ -354,6 +393,15 @@ class _Privacy(Search):
     def _broke(self, error: Broke) -> None:
         with suppress(_Spent, OutOfTime):
             self.broke(error, self.latest, lambda pair: self._sample(pair, 2))
+
+    def _require_independence(self, pair: Pair) -> None:
+        """Noise that a call shares among its draws can win a bet in a few small samples."""
+        samples = [*self.bets[id(pair)][1].held]
+        with suppress(_Spent, OutOfTime, Broke):
+            for _ in range(0 if self.drawer.draws == "one" else 8):
+                samples.append(self._sample(pair, 256))
+        if are_dependent(samples):
+            raise CannotRun(DEPENDENT_RUNS)
 
     def _convict(self, pair: Pair, shrink: bool) -> None:
         bet = self.bets[id(pair)][1]

@@ -121,6 +121,58 @@ def test_a_joint_event_of_text_and_numbers_is_found():
     assert find_violation(f, UNIT, 1, 0, pair=(([0],), ([0, 1],)), **UNTIMED).verdict == "unsafe"
 
 
+@pytest.mark.parametrize("neighbours", ["add_remove", "replace"])
+def test_a_sum_that_overflows_at_one_size_is_found(neighbours):
+    rng = np.random.default_rng(0)
+
+    def f(x):  # it wraps round at 43 records of 3
+        return int(x.sum(dtype=np.int8)) + rng.laplace(scale=3)
+
+    record = (Field((), 0, 3, "int8"),)
+    report = find_violation(f, record, 1, 0, neighbours=neighbours, runs=20_000, **UNTIMED)
+    assert report.failures[0].property == CLAIM
+
+
+@pytest.mark.thorough
+def test_a_key_that_is_released_too_often_for_delta_is_found():
+    rng = np.random.default_rng(0)
+
+    def counts(y, size):  # a key that one record holds is released once in 800 runs
+        exact = np.bincount(y, minlength=8)
+        noisy = exact + rng.laplace(size=(size, 8))
+        return np.where((exact > 0) & (noisy > 7), noisy, 0)
+
+    assert find_violation(counts, (Field((), 0, 7, "int64"),), 1, 1e-5, **UNTIMED).failures
+
+
+def test_runs_that_depend_on_each_other_get_no_verdict():
+    rng, weights = np.random.default_rng(0), np.zeros(1)
+
+    def step(x):  # far too little noise, which the drift of the weights hides
+        weights[:] -= x.sum() + rng.laplace(scale=0.1)
+        return weights
+
+    def shared(x, size):  # each draw alone is private
+        return np.full(size, x.sum() + rng.laplace())
+
+    for f in (step, shared):
+        assert "not independent" in find_violation(f, UNIT, 1, 0, runs=20_000).not_run[CLAIM]
+    found = audit(step, np.zeros(1), np.ones(2), runs=3000, epsilon=1, delta=0)
+    assert (found.verdict, "not independent" in found.reason) == ("inconclusive", True)
+
+
+@pytest.mark.thorough
+def test_a_jitted_step_that_takes_its_key_first_is_mapped_unasked():
+    jax = pytest.importorskip("jax")
+    step = jax.jit(lambda key, x: x.sum() + 0.3 * jax.random.laplace(key))
+    report = find_violation(step, UNIT, 1, 0, backend="jax", max_records=2, **UNTIMED)
+    assert "draws='mapped'" in report.failures[0].code
+
+
+def test_a_field_may_be_named_key():
+    assert find_violation(lambda key: key.sum(), UNIT, 1, 0, **UNTIMED).verdict == "unsafe"
+
+
 def test_delta_is_tested_too():
     def verdict(delta):
         rng = np.random.default_rng(0)
