@@ -30,11 +30,8 @@ def main(draws: str, share: float, seconds: float, runs: int | None = None) -> N
     seeded = jax.jit(lambda x, y, seed: step(x, y, jax.random.key(seed)))
     seeds = iter(range(2**31))
     mechanism = step if draws == "mapped" else lambda x, y: seeded(x, y, next(seeds))
-    settings = {"draws": draws} if draws == "mapped" else {}
     record, start = (Field((8,)), Field((), 0, 2, "int32")), time.perf_counter()
-    report = find_violation(
-        mechanism, record, 1, 1e-5, backend="jax", seconds=seconds, runs=runs, **settings
-    )
+    report = find_violation(mechanism, record, 1, 1e-5, backend="jax", seconds=seconds, runs=runs)
     made = int(report.effort.split()[1].replace(",", ""))
     verdict = "unsafe" if report.failures else "safe" if report.safe else "inconclusive"
     print(json.dumps([verdict, made, time.perf_counter() - start]))

@@ -29,7 +29,8 @@ def summary(report: Report) -> dict[str, str]:
         return {"verdict": "safe", "evidence": effort}
     if not shown:
         reasons = [failure.reason for failure in leaks] + list(report.not_run.values())
-        return {"verdict": "no verdict", "evidence": " ".join(reasons[0].split())}
+        verdict = "crashed" if leaks else "inconclusive"
+        return {"verdict": verdict, "evidence": " ".join(reasons[0].split())}
     first = shown[0]
     if "batch" in first.inputs:
         where = " against ".join(str(len(batch[0])) for batch in first.inputs.values()) + " records"

@@ -102,6 +102,7 @@ def test_the_runs_that_a_report_asks_for_convict_half_the_noise(epsilon, delta, 
     assert sum(found(0.5, runs).verdict == "unsafe" for _ in range(20)) >= 18
 
 
+@pytest.mark.thorough
 def test_a_rare_joint_event_in_outputs_of_varying_length_is_found():
     mechanism = BROKEN["sparse vector 3: it tells the noisy answer"]
     pair = ([[0] * 10],), ([[0] * 10, [1] * 10],)
@@ -196,7 +197,7 @@ def test_the_clock_can_only_make_it_inconclusive(monkeypatch):
     assert "time ran out" in timed(1e-3, 15).not_run[CLAIM]
 
 
-@pytest.mark.thorough(backend=["jax"])
+@pytest.mark.thorough
 @pytest.mark.parametrize("backend", ["torch", "jax"])
 def test_a_step_is_mapped_over_runs_unless_its_noise_comes_from_elsewhere(backend):
     library, rng = pytest.importorskip(backend), np.random.default_rng(0)
