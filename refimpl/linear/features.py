@@ -6,6 +6,7 @@ categories that are no numbers has the position of its category in the declared 
 """
 
 import math
+import warnings
 import weakref
 from typing import NamedTuple
 
@@ -86,10 +87,20 @@ def numeric_features(encoding: Encoding) -> Features | None:
 
 
 def require_declared(encoding: Encoding, what: str) -> None:
-    """The model knows other categories by their hashes, which no graph can compute."""
-    if names := [c.name for c in encoding.columns if c.weight and (c.hashes or c.shared)]:
+    """The model knows other categories by their hashes, which no graph can compute.
+
+    A column with knots and no common category may have none at all, and is exact on numbers.
+    """
+    hashed = [c for c in encoding.columns if c.weight and (c.hashes or c.shared)]
+    if names := [c.name for c in hashed if c.hashes or not c.knots]:
         raise ValueError(
             f"{what} needs the categories of {', '.join(map(repr, names))} declared, since the "
             f"model holds only their hashes; train it with columns={{{names[0]!r}: [...]}} or "
             "--columns"
+        )
+    if hashed:
+        warnings.warn(
+            f"{what} takes only numbers in {', '.join(repr(c.name) for c in hashed)}; if one has "
+            "categories, train with them declared, by columns= or --columns",
+            stacklevel=3,
         )

@@ -47,6 +47,7 @@ from refimpl.removal.settings import with_encoding
 AS_TABLE = "to read it as a table, pass columns={} or declare a column with --columns"
 _MANY = 0.05  # of the people: fewer with an odd cell, among unnamed or many columns, are a slip
 _SHARED = 16
+_FINE = 4  # ramps. A release that gives no column so many had few people to go by
 _POWERS = [4.0**k for k in range(-5, 16)]
 _ANY_SIZE = (*(-size for size in reversed(_POWERS[:12])), 0.0, *_POWERS)
 
@@ -120,14 +121,17 @@ def encoding_of(
     released = release_encoding(rows, accountant, table.schema, known)
     assert released is not None
     shared = _SHARED if isinstance(x, Table) else 0  # a matrix has no categories
-    found = [own if own.name in known else _widened(own, shared) for own in released.columns]
+    is_coarse = all(own.name in known or own.ramps < _FINE for own in released.columns)
+    found = [c if c.name in known else _widened(c, shared, is_coarse) for c in released.columns]
     return Encoding.weighted(found, even_shares(found)), guarantee
 
 
-def _widened(column: Column, shared: int) -> Column:
+def _widened(column: Column, shared: int, is_coarse: bool) -> Column:
     """Features cost a store no noise, so it also has some for what the release could not see."""
     if not column.knots and not column.hashes and not column.shared:
         return replace(column, knots=_ANY_SIZE, empty=True, shared=shared)
-    return replace(
-        column, empty=True, shared=max(column.shared, shared) if column.shared and shared else 0
-    )
+    knots = column.knots
+    if is_coarse and knots and (round(knots[0], 1), round(knots[-1], 1)) != (0, 1):  # as of a flag
+        knots = tuple(sorted({*knots, *_ANY_SIZE}))
+    shared = max(column.shared, shared) if column.shared and shared else 0
+    return replace(column, knots=knots, empty=True, shared=shared)

@@ -137,10 +137,12 @@ def test_unlike_units_make_a_table_and_vectors_stay_vectors():
     wine, kinds = load_wine(return_X_y=True)
     model = RemovableClassifier(random_state=0).fit(wine[::2], kinds[::2])
     assert model.encoding_
-    assert model.score(wine[1::2], kinds[1::2]) > 0.85
+    assert model.score(wine[1::2], kinds[1::2]) > 0.93
     pytest.importorskip("onnx")
     refimpl.export_onnx(model, "wine.onnx")
     assert "learnt about the table's columns" in " ".join(refimpl.explain("wine.onnx").split())
+    with pytest.warns(UserWarning, match="takes only numbers"):
+        refimpl.export_onnx(model.fit(pd.DataFrame(wine).add_prefix("f"), kinds), "frame.onnx")
     (iris, species), (digits, labels) = load_iris(return_X_y=True), load_digits(return_X_y=True)
     for x, y in (normalize(wine), kinds), (iris, species), (digits[:200], labels[:200]):
         for X in (x, pd.DataFrame(x).add_prefix("f")):
