@@ -142,7 +142,7 @@ def test_unlike_units_make_a_table_and_vectors_stay_vectors():
     refimpl.export_onnx(model, "wine.onnx")
     assert "learnt about the table's columns" in " ".join(refimpl.explain("wine.onnx").split())
     with pytest.warns(UserWarning, match="takes only numbers"):
-        refimpl.export_onnx(model.fit(pd.DataFrame(wine).add_prefix("f"), kinds), "frame.onnx")
+        refimpl.export_onnx(model.fit(pd.DataFrame(wine[::6]), kinds[::6]), "frame.onnx")
     (iris, species), (digits, labels) = load_iris(return_X_y=True), load_digits(return_X_y=True)
     for x, y in (normalize(wine), kinds), (iris, species), (digits[:200], labels[:200]):
         for X in (x, pd.DataFrame(x).add_prefix("f")):
