@@ -24,11 +24,11 @@ TEMPERATURE_SHARE = 0.005
 LEAST_SPREAD      = 0.25   # of the logits, at the first temperature that is tried
 TEMPERATURES      = 5      # each doubles the logits
 
-PLATT_SHARES      = 0.01, 0.12
+PLATT_SHARES      = 0.01, 0.06
 SPANS             = 13     # of the scores, which widen away from the middle
 USUAL_SPREAD      = 1.3    # of calibrated logits: the middle of the prior on the slope
 SLOPE_DOUBT       = 0.55   # the prior's standard deviation, in the slope's logarithm
-SHIFT_DOUBT       = 0.3, 0.6  # that of the shift: at even odds, and for each unit of log odds
+SHIFT_DOUBT       = 0.1, 0.6  # that of the shift: at even odds, and for each unit of log odds
 # fmt: on
 
 

@@ -19,7 +19,7 @@ vector of zeros and ones. A fit is this list of releases:
 | hits           | see `earlier_model.py`           | 1           | up to 0.04  | from a model     |
 | Gram matrix    | x xᵀ                             | 1           | 0.04        | strong signal    |
 | gradient       | (softmax(f w x) − y) xᵀ, clipped | the clip, C | the rest    | at each step     |
-| calibration    | see `calibration.py`             |             | up to 0.12  | unless L         |
+| calibration    | see `calibration.py`             |             | up to 0.06  | unless L         |
 
 S is a start from public examples, W is class weights, L is several labels a row, and B is two
 classes. The listed shares add up to less than 3/4. The steps divide `accountant.remaining`, less
