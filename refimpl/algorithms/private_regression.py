@@ -167,9 +167,8 @@ def fit(rows: Rows, accountant: Accountant, options: Options) -> Regression:
         centre = sums.centre
     target = release_target(rows, accountant, people, 0.3 if learns else 0.85)
     if earlier is not None and not target.masses.any():
-        return Regression(
-            earlier.coef[0], earlier.intercept[0], earlier.link, earlier.strength, earlier.scale
-        )
+        kept = earlier.coef[0], np.asarray(earlier.intercept[0]), earlier.link
+        return Regression(*kept, earlier.strength, earlier.scale)
     units = units_of(target, radius)
     rows = InUnits(rows, units)
     sums = RowSums(rows, centre, INTERCEPT * spread)

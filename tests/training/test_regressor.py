@@ -161,3 +161,9 @@ def test_a_private_score_of_few_rows_claims_nothing_and_is_paid_for():
     score = model.private_score(X[:9], Y[:9], epsilon=1, budget=budget, random_state=0)
     assert (score.r2.low, score.r2.high, score.rmse.high) == (-np.inf, 1, np.inf)
     assert budget.spent == pytest.approx(1)
+
+
+def test_people_too_few_to_find_the_target_leave_a_start_as_it_was(tmp_path):
+    start = fitted(y=1e6 + Y)
+    fitted(X[:5], 1e6 + Y[:5], start=start).save(tmp_path / "model")
+    np.testing.assert_allclose(refimpl.load(tmp_path / "model").predict(X), start.predict(X))
