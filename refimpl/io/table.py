@@ -15,6 +15,7 @@ from refimpl.inputs.ids import is_id_name, is_index_name, is_key_name
 from refimpl.inputs.printed import NumberParser, is_number, is_prose, vector_length
 from refimpl.inputs.sparse import is_scipy
 from refimpl.inputs.spelling import is_missing, label_key, meaning
+from refimpl.inputs.tables import read_column
 from refimpl.io.cells import Cells, indicators, is_text, label_lists
 from refimpl.io.files import partition
 from refimpl.io.numbers import require_only_vectors, scalars, starts_with_vector, targets, vectors
@@ -27,6 +28,7 @@ _ABOUT_A_ROW = re.compile(
     r"|text|sentence|body|content|document|message|title|description|utterance|query|review"
 )
 """Beside a text or a vector, such a column tells whose it is, or what it was made from."""
+_FEWEST_COUNTED = 8
 _SPELLING = re.compile(r" (text|name|id|code|str|index)$")
 
 
@@ -89,9 +91,11 @@ def read_table(
         for layout, rows in cells.layouts.items() if cells.layouts and found else ():
             data.orders[tuple(name for name in layout if name in ordered)] += rows
         data = _with_features(data, cells, roles, selection, parser)
-        if data.columns and not is_checked:
+        if not is_checked:
             is_checked = True
-            _check_for_prose(cells, roles, selection)
+            _check_for_counter(data, cells, roles)
+            if data.columns:
+                _check_for_prose(cells, roles, selection)
         # Only a column's type may keep rows sparse, since a fit rounds those in another way.
         is_typed = any(pa.types.is_struct(cells.stored(i).type) for i in roles.vectors)
         yield from data.dense(selection.keep_sparse and is_typed)
@@ -334,6 +338,19 @@ def _check_header(
             "words, or if that line is the header, pass its number as --header-line, or name each "
             "feature with --features"
         )
+
+
+def _check_for_counter(data: Data, cells: Cells, roles: _Roles) -> None:
+    """One more row would change such a cell in all the rows after it."""
+    if len(data) < _FEWEST_COUNTED or len(roles.features) < 2:
+        return
+    unnamed = {*roles.found} & {*roles.plain}
+    for j, i in enumerate(roles.features):
+        if i in unnamed:
+            first = read_column(data.columns[j][:64])[0] if data.columns else data.x[:64, j]
+            if np.all(first[1:] == first[:-1] + 1) and first[0] != first[1]:
+                cure = f"leave it out with {flag_with('--ignore', cells.names[i])}"
+                raise cells.fault(0, i, f"counts the rows, so it is no feature; {cure}")
 
 
 def _check_for_prose(cells: Cells, roles: _Roles, selection: Selection) -> None:

@@ -108,6 +108,14 @@ def test_the_labels_twin_is_no_feature_and_days_are_read_in_any_clear_form(run, 
     assert_saved(in_python(frame.drop(columns="y"), frame.y))
 
 
+@pytest.mark.parametrize("kept", [["amount"], ["amount", "plan"]])
+def test_a_column_that_counts_the_rows_needs_a_flag(run, frame, kept):
+    frame[[*kept, "y"]].assign(line=range(7, 7 + ROWS)).to_csv("t.csv", index=False)
+    run(f"train t.csv {LABELLED}", 1)
+    assert "counts the rows, so it is no feature; leave it out with --ignore line" in run.err
+    assert run(f"train t.csv --ignore line {LABELLED} --json")["features"] == kept
+
+
 def test_declarations_come_from_the_line_or_a_file(run, frame):
     frame.to_csv("t.csv")
     Path("public.txt").write_text("# ours\nPlan = free|paid|a, b\nsince=2020-01-01..2023-01-01\n")
