@@ -112,7 +112,7 @@ def test_the_labels_twin_is_no_feature_and_days_are_read_in_any_clear_form(run, 
 def test_a_column_that_counts_the_rows_needs_a_flag(run, frame, kept):
     frame[[*kept, "y"]].assign(line=range(7, 7 + ROWS)).to_csv("t.csv", index=False)
     run(f"train t.csv {LABELLED}", 1)
-    assert "counts the rows, so it is no feature; leave it out with --ignore line" in run.err
+    assert "counts the rows, so it is no feature; leave it out with --ignore 'line'" in run.err
     assert run(f"train t.csv --ignore line {LABELLED} --json")["features"] == kept
 
 
