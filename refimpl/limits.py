@@ -1,5 +1,6 @@
 """The largest sizes that are accepted, and whether a computation fits in memory."""
 
+import functools
 import math
 import os
 from contextlib import suppress
@@ -40,6 +41,7 @@ def require_memory(size: float, what: str, remedy: str) -> None:
         )
 
 
+@functools.cache  # a small fit asks many times
 def memory() -> float:
     """The bytes of this machine or its container; infinite where the system does not say."""
     sizes = [math.inf]

@@ -64,7 +64,8 @@ def gram(x: Array) -> Array:
 
 def dot(a: Array, b: Array) -> float:
     """Over all entries."""
-    return float(array_namespace(a).tensordot(a, b, axes=a.ndim))
+    xp = array_namespace(a)
+    return float(xp.reshape(a, (-1,)) @ xp.reshape(b, (-1,)))
 
 
 def norm(a: Array) -> float:

@@ -22,7 +22,7 @@ from refimpl.algorithms import last_k_removal
 from refimpl.inputs.ids import Id, InvalidId, fault, request_ids
 from refimpl.mechanisms.keys import key_on_stream, require_eager
 from refimpl.removal import admission, audit, ledger, publication
-from refimpl.removal.certificate import Guarantee
+from refimpl.removal.certificate import Guarantee, check_certificate
 from refimpl.removal.ledger import Ledger, PendingEntry
 from refimpl.removal.settings import measured_guarantee
 from refimpl.removal.signatures import PublicKey, SigningKey
@@ -280,7 +280,7 @@ class LastKCertifiedRemoval(Strategy):
                 "inputs or labels": old.are_certified(reading.labels())
                 or certificate.rows_sha256 == reading.rows_sha256(history.secret),
             }
-            publication.check_certificate(certificate, matches)
+            check_certificate(certificate, matches)
             if certificate.radius is None:
                 raise VerificationError("the certificate has no radius, so it is another model's")
             problem = reading.problem(certificate.loss, certificate.l2_reg)
