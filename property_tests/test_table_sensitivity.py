@@ -70,7 +70,9 @@ def test_no_release_moves_by_more_than_its_sensitivity(is_numeric, named, data, 
 
     assert (model.privacy_report_, model.encoding_) == (report, encoding)
     np.testing.assert_array_equal(model.coef_, coef)
-    assert "column sizes" in bounded_shifts(report, first, second)
+    names = bounded_shifts(report, first, second)
+    assert "column sizes" in names
+    assert epsilon == 3 or "column codes" in names
 
 
 @pytest.mark.parametrize("grouped", [False, True])

@@ -11,6 +11,8 @@ choice depends on those and on earlier releases alone. With c histograms in a re
 | column sizes      | see `quantiles.py`                    | √c          | for undeclared columns |
 | column quantiles  | see `quantiles.py`                    | √c          | for those with numbers |
 | column categories | its category's hash, modulo 2¹⁴       | √c          | for those with any     |
+| column numbers    | its whole number, among those listed  | √c          | if s is high           |
+| column codes      | its class, and its common number      | √c          | for those with several |
 | column relevance  | its class, and its part of the column | √c          | unless s is low        |
 
 A person adds their rows' mean, in integers: see `cell_counts`. The shares follow from the signal
@@ -20,7 +22,7 @@ stands out only if many have it. The others share features, where the fit can st
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -47,6 +49,9 @@ RAMPS        = 3.5, 16       # a column has √s over the first, and at most the
 TAILS        = 0.005, 0.2    # the least and the most people beyond an end knot
 SHARED       = 8, 512        # features for a column's other categories, at least and at most
 WEIGHED      = 100           # the signal from which relevance pays for itself
+CODED        = 300           # the signal from which whole numbers are tried as codes
+CODES        = 65536, 3, 256 # whole numbers to count, at most; common ones, at least and at most
+ROUGH        = 0.25          # of what they say of the class: with more off a curve, they are codes
 FLOOR        = 0.3           # of the mean relevance, for all: a column may matter beside others
 VECTOR       = 1.5           # its relevance. A column that gives the class away has 1
 PARTS        = 4, 64         # of a column, for its relevance: by number, and at most by category
@@ -55,6 +60,25 @@ EVEN         = 0.4           # the least (Σ|x|)² / Σx² of a vector, an entry
 LEVELS       = 255           # that sizes are rounded to. 128 of their squares add up exactly
 TINY         = 30            # times smaller than a row's largest entry
 # fmt: on
+
+
+class _Classes(NamedTuple):
+    """What a column is counted against. A numeric target is cut into thirds."""
+
+    number: int
+    cuts: Array | None
+
+    @classmethod
+    def of(cls, rows: Counted, target: Distribution | None) -> Self:
+        if target is None:
+            return cls(min(rows.classes, 256), None)
+        return cls(3, target.quantiles([1 / 3, 2 / 3]))
+
+    def within(self, parts: Array, y: Array) -> Array:
+        """Each row's cell in a table of parts by classes."""
+        if (cuts := self.cuts) is not None:
+            y = np.searchsorted(cuts, y) + (y == cuts[1]) * (cuts[0] == cuts[1])
+        return parts * self.number + (y.argmax(axis=1) if y.ndim == 2 else y) % self.number
 
 
 def release_encoding(
@@ -84,14 +108,20 @@ def release_encoding(
     is_mixed, is_numeric = 0 < len(plain) < len(schema.names), rows.classes == 1
     unknown = [j for j, name in enumerate(plain) if name not in declared]
     weighs = is_mixed or (len(unknown) > 0 and len(plain) > 1 and signal > WEIGHED)
-    # A numeric target is the column −1, since relevance needs classes.
-    places, rounds = unknown + [-1] * (weighs and is_numeric), MOST_SHARES[1] / share - weighs
+    decodes = len(unknown) > 0 and signal > CODED
+    # A numeric target is the column −1, since codes and relevance need classes.
+    places = unknown + [-1] * ((weighs or decodes) and is_numeric)
+    rounds = MOST_SHARES[1] / share - weighs - 2 * decodes
     found = release_numbers(rows, accountant, places, people, noise * (1 + is_mixed / 2), rounds)
 
     columns = {name: column.over_bounds(ramps) for name, column in declared.items()}
     columns |= {plain[j]: with_knots(plain[j], found[j], ramps, is_numeric) for j in unknown}
     for j, (hashes, shared) in release_categories(rows, accountant, found).items():
         columns[plain[j]] = replace(columns[plain[j]], hashes=hashes, shared=shared)
+    classes = _Classes.of(rows, found.get(-1))
+    if decodes:
+        for j, codes in release_codes(rows, accountant, found, classes, share).items():
+            columns[plain[j]] = replace(columns[plain[j]], categories=codes)
     if not weighs:
         ordered = [columns[name] for name in schema.names]
         return Encoding.weighted(ordered, even_shares(ordered))
@@ -100,7 +130,7 @@ def release_encoding(
     # Many classes leave few people in each cell.
     finer = max(share, min(share * math.sqrt(rows.classes / 2), MOST_SHARES[2]))
     noise = accountant.scale(math.sqrt(len(plain)), finer)
-    relevance = release_relevance(rows, accountant, own, found.get(-1), people, noise, is_mixed)
+    relevance = release_relevance(rows, accountant, own, classes, people, noise, is_mixed)
     for column, value in zip(own, relevance, strict=True):
         if is_mixed and not value:  # its weight will be too small to learn rare categories
             columns[column.name] = replace(column, shared=min(column.shared, SHARED[0]))
@@ -217,11 +247,76 @@ def release_categories(
     return features
 
 
+def release_codes(
+    rows: Counted,
+    accountant: Accountant,
+    found: dict[int, Distribution],
+    classes: _Classes,
+    share: float,
+) -> dict[int, tuple[str, ...]]:
+    """The common whole numbers of each column in which the class does not follow their order.
+
+    Ramps cannot learn from such codes. For ages or counts, a feature for each would only add noise.
+    Each of the two releases takes at most `share`.
+    """
+    listed = {j: _whole_numbers(own) for j, own in found.items() if j >= 0}
+    if not (tried := sum(len(own) >= CODES[1] for own in listed.values())):
+        return {}
+    noise = accountant.scale(math.sqrt(tried), share)
+
+    def release(name: str, classes: _Classes) -> dict[int, Array]:
+        def bins(x: Any, y: Array, j: int) -> Array:
+            numbers, _ = as_table(x).column(j)
+            places = np.searchsorted(listed[j][:-1], numbers)
+            places[listed[j][places] != numbers] = len(listed[j])
+            return classes.within(places, y) if classes.number > 1 else places
+
+        sizes = {j: classes.number * (len(v) + 1) for j, v in listed.items() if len(v) >= CODES[1]}
+        if not sizes:
+            return {}
+        counts = release_histograms(rows, accountant, name, bins, sizes, noise)
+        return {j: own.reshape(-1, classes.number)[:-1] for j, own in counts.items()}
+
+    for j, counts in release("column numbers", _Classes(1, None)).items():
+        # The more stand out together, the less each needs to, as in Benjamini and Hochberg's test.
+        most = np.sort(counts[:, 0])[::-1][: CODES[2]]
+        chance = np.sqrt(2 * np.log(len(counts) / np.arange(1, len(most) + 1))) + 0.5
+        listed[j] = listed[j][counts[:, 0] >= most[most > chance * noise].min(initial=np.inf)]
+    return {
+        j: tuple(f"{code:.0f}" for code in listed[j])
+        for j, table in release("column codes", classes).items()
+        if _is_rough(table, noise)
+    }
+
+
+def _whole_numbers(found: Distribution) -> Array:
+    """Those in the bins that stand out, in order; none if they are too many, or are not usual."""
+    lows, highs = np.ceil(found.lows), np.floor(found.highs)
+    live = (found.masses > 0) & (lows <= highs) & (np.abs(lows) < 2**53)
+    if found.masses[live].sum() <= 0.8 * found.masses.sum():
+        return np.zeros(0)
+    if np.sum(highs[live] - lows[live] + 1) > CODES[0]:
+        return np.zeros(0)
+    return np.concatenate([*map(np.arange, lows[live], highs[live] + 1)]) + 0.0
+
+
+def _is_rough(table: Array, noise: float) -> bool:
+    """Whether a curve of low degree through the classes' rates surely leaves much unexplained."""
+    people = np.maximum(table.sum(axis=1, keepdims=True), noise)
+    apart = table - people * table.sum(axis=0) / people.sum()
+    powers = np.vander(np.linspace(-1, 1, len(table)), min(len(table) // 3, 3) + 1)
+    curves, _ = np.linalg.qr(people * powers)
+    off = np.sum((apart - curves @ (curves.T @ apart)) ** 2)
+    variances = (noise**2 + people / table.shape[1]).repeat(table.shape[1] - 1)
+    chance = variances.sum() + (SURE - 1) * math.sqrt(2 * np.sum(variances**2))
+    return bool(off - chance > ROUGH * (np.sum(apart**2) - chance) > 0)
+
+
 def release_relevance(
     rows: Counted,
     accountant: Accountant,
     columns: list[Column],
-    target: Distribution | None,
+    classes: _Classes,
     people: float,
     noise: float,
     wary: bool,
@@ -231,11 +326,9 @@ def release_relevance(
     The noise in a logit is least if the columns divide a row's squared norm in this proportion.
     Beside a vector it is `wary`: a column that stood out by chance would take much from the vector.
     """
-    cuts = None if target is None else target.quantiles([1 / 3, 2 / 3])
-    classes = 3 if target else min(rows.classes, 256)
     edges = [_inner_edges(column.knots) for column in columns]
     sizes = {
-        j: classes * (len(edges[j]) + 1 + min(column.indicators, PARTS[1]))
+        j: classes.number * (len(edges[j]) + 1 + min(column.indicators, PARTS[1]))
         for j, column in enumerate(columns)
     }
 
@@ -245,12 +338,10 @@ def release_relevance(
         if columns[j].indicators:
             marked = columns[j].indicator(numbers, hashes)
             parts = np.where(marked < 0, parts, len(edges[j]) + 1 + marked % PARTS[1])
-        if cuts is not None:
-            y = np.searchsorted(cuts, y) + (y == cuts[1]) * (cuts[0] == cuts[1])
-        return parts * classes + (y.argmax(axis=1) if y.ndim == 2 else y) % classes
+        return classes.within(parts, y)
 
     counts = release_histograms(rows, accountant, "column relevance", bins, sizes, noise)
-    tables = [own.reshape(-1, classes) for own in counts.values()]
+    tables = [own.reshape(-1, classes.number) for own in counts.values()]
     members = np.average([t.sum(axis=0) for t in tables], 0, [1 / len(t) for t in tables])
     rates = np.maximum(members, noise) / np.maximum(members, noise).sum()
     most = people**2 * max(np.sum((np.diag(rates) - np.outer(rates, rates)) ** 2), 1e-6)

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from refimpl.dispatch import Array
-from refimpl.inputs import tables
+from refimpl.inputs import cells, tables
 from refimpl.inputs.tables import Embed, Name, Schema
 
 HASHES = 2**14
@@ -37,7 +37,7 @@ class Column:
     knots: tuple[float, ...] = ()
     empty: bool = False
     categories: tuple[str, ...] = ()
-    """The declared ones. They are read as cells are, so "1" is also 1.0."""
+    """The declared ones, or else common codes. They are read as cells are, so "1" is also 1.0."""
     hashes: tuple[int, ...] = ()
     """Modulo `HASHES`: those that noisy counts showed to be common."""
     shared: int = 0
@@ -71,11 +71,11 @@ class Column:
         if self.empty:
             found[np.isnan(numbers) & (hashes == 0)] = 0
         if self.categories:
-            values, names = np.array(list(map(tables.read_cell, self.categories)), object).T
+            values, names = np.array(list(map(cells.read_cell, self.categories)), object).T
             # A column of float32 cannot hold 0.1, so its nearest number counts too.
             rounded = [np.float32(value) if value % 1 > 0 else value for value in values]
-            known = np.concatenate([tables.keys(values, names), tables.keys(rounded, names)])
-            order, keys = np.argsort(known, kind="stable"), tables.keys(numbers, hashes)
+            known = np.concatenate([cells.keys(values, names), cells.keys(rounded, names)])
+            order, keys = np.argsort(known, kind="stable"), cells.keys(numbers, hashes)
             nearest = order[np.searchsorted(known[order], keys) % len(known)]
             found = np.where(known[nearest] == keys, self.empty + nearest % len(names), found)
         return found
@@ -137,9 +137,13 @@ class Encoding:
     def width(self) -> int:
         return sum(column.size for column in self.columns) + 1
 
-    def rows(self, X: Any, embed: Embed | None = None) -> Array:
+    def read(self, X: Any, embed: Embed | None = None, first_row: int = 0) -> tables.Table:
+        numeric = {column.name for column in self.columns if column.knots}
+        return tables.read(X, self.schema, embed, numeric, first_row)
+
+    def rows(self, X: Any, embed: Embed | None = None, first_row: int = 0) -> Array:
         """A float32 matrix, from a `Table` or from anything that `tables.read` takes."""
-        table = tables.read(X, self.schema, embed)
+        table = self.read(X, embed, first_row)
         rows = np.zeros((len(table), self.width), np.float32)
         rows[:, -1], start, places = CONSTANT, 0, iter(range(len(self.columns)))
         for column in self.columns:
@@ -201,11 +205,11 @@ def _declared(name: Name, value: Any) -> Column:
     if isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0:
         return Column(name, width=int(value))
     if isinstance(value, tuple):
-        bounds = [tables.read_cell(bound)[0] for bound in value]
+        bounds = [cells.read_cell(bound)[0] for bound in value]
         if len(bounds) == 2 and -LARGEST <= bounds[0] < bounds[1] <= LARGEST:
             return Column(name, knots=tuple(bounds), empty=True)
     elif isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
-        spelled = {tables.spelling(category): None for category in value}
+        spelled = {cells.spelling(category): None for category in value}
         if spelled:
             categories = tuple(sorted(spelled) if isinstance(value, Set) else spelled)
             return Column(name, categories=categories)

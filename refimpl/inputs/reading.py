@@ -24,6 +24,7 @@ from array_api_compat import array_namespace
 
 from refimpl.dispatch import Array
 from refimpl.inputs import containers, ids, tables
+from refimpl.inputs.cells import objects
 from refimpl.inputs.encoding import declarations
 from refimpl.inputs.tables import Embed, Name, Schema, Table
 from refimpl.mechanisms.arguments import require_finite
@@ -39,6 +40,7 @@ class TableReader:
 
     def __init__(self, columns: Any = None, text: Any = None, embed: Embed | None = None) -> None:
         self._widths = {name: own.width for name, own in declarations(columns).items()}
+        self._listed = {name for name, own in declarations(columns).items() if own.categories}
         self.text = [text] if isinstance(text, str | int) else list(() if text is None else text)
         self._columns, self._embed = columns, embed
         self._is_declared = columns is not None or bool(self.text)
@@ -64,7 +66,8 @@ class TableReader:
             return matrix
         if not isinstance(X, Table):
             self._see(X := tables.columns_of(X), first_row)
-        table = tables.read(X, self._schema, self._embed)
+        numeric = {*self._schema.names} - self._listed if self._schema else ()
+        table = tables.read(X, self._schema, self._embed, numeric, first_row)
         declarations(self._columns, table.schema)
         if not len(table):
             raise ValueError("X has no rows")
@@ -199,6 +202,6 @@ def _is_whole_rows(column: Any) -> bool:
     """Whether a lone column holds vectors, or mostly texts that should have been embedded."""
     if getattr(column, "dtype", np.dtype(object)).kind in "biufmM" and column.ndim == 1:
         return False
-    cells = tables.objects(column)
+    cells = objects(column)
     whole = sum(containers.is_vector(cell) or is_long_text(cell) for cell in cells)
     return 2 * whole > len(cells) or tables.usual_width(tables.lengths(column)) > 0

@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from refimpl.dispatch import Array
+from refimpl.inputs.cells import LIKE_A_DATE, doubtful_date
 from refimpl.inputs.printed import NUMBER, NumberParser, is_number
-from refimpl.inputs.tables import read_cell
 from refimpl.io.cells import Cells, first_true, is_text, plain
 from refimpl.io.numbers import holds_vector
 
@@ -23,19 +23,12 @@ _DECIMAL_COMMA = rf"({_SIGN}\d*),(\d+(?:[eE][-+]?\d+| ?[€%])?)"
 _GROUPED = (
     rf"{_SIGN}[1-9]\d{{0,2}}(?:(?:,\d\d\d)+(?:\.\d+)?|(?:\.\d\d\d){{1,2}}(?:,\d+)?)(?: ?[€%])?"
 )
-_MONTH = "(?i:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}"
-_TIME = r"(?:,? \d\d?:.*)?"
-_SLASHED_DATE = rf"(?:\d\d?/\d\d?/\d\d(?:\d\d)?|\d\d?-\d\d?-(?:19|20)\d\d){_TIME}"
-_LOCAL_DATE = (
-    rf"(?:\d\d?\.\d\d?\.(?:19|20)\d\d|\d\d?[- ]{_MONTH}[- ]\d\d(?:\d\d)?|{_MONTH} \d\d?, \d{{4}})"
-    + _TIME
-)
 _LOCAL_NUMBER = (
     r"\([$€£¥]?\d+[.,][\d.,]+\)|\d+[.,][\d.,]+-"  # as accountants write negative ones
     "|-?[1-9]\\d{0,2}(?:(?:[\xa0\u202f'’]\\d{3})+(?:[.,]\\d+)?|(?: \\d{3})+[.,]\\d+)(?:[ \xa0]?€)?"
 )
 _MAYBE_VECTOR = r""".*[\[({][^a-zA-Z]*\d.*|[-+−0-9.eE,;|'"\s\pZ]{15,}"""
-_DOUBTFUL = f"{_GROUPED}|{_SLASHED_DATE}|{_LOCAL_DATE}|{_LOCAL_NUMBER}|{_MAYBE_VECTOR}"
+_DOUBTFUL = f"{_GROUPED}|{LIKE_A_DATE}|{_LOCAL_NUMBER}|{_MAYBE_VECTOR}"
 
 
 def all_numbers(cells: Cells, columns: list[int], parser: NumberParser) -> Array | None:
@@ -111,10 +104,8 @@ def _matches(texts: pa.Array, pattern: str, marks: bytes) -> list[str]:
 
 def _doubt(text: str, has_commas: bool, in_thousands: bool, is_named_alone: bool) -> str | None:
     """Why the model would misread the cell, in a file that `has_commas` for its decimals or not."""
-    if re.fullmatch(_SLASHED_DATE, text):
-        return "a date whose day or month may come first; write it as 2024-01-31"
-    if re.fullmatch(_LOCAL_DATE, text) and read_cell(text)[1]:
-        return "a date in a form that is not read; write it as 2024-01-31"
+    if doubt := doubtful_date(text):
+        return doubt
     if re.fullmatch(_LOCAL_NUMBER, text):
         return "which is not read as a number; write it as -1234.5"
     if holds_vector(text, is_named_alone):

@@ -11,11 +11,12 @@ import numpy as np
 from refimpl import limits
 from refimpl.dispatch import Array, ProcessGroup
 from refimpl.inputs.batches import Batch, joined
+from refimpl.inputs.cells import objects
 from refimpl.inputs.encoding import Encoding
 from refimpl.inputs.ids import is_id_name, is_index_name, person
 from refimpl.inputs.labels import joined as joined_names
 from refimpl.inputs.sparse import is_scipy
-from refimpl.inputs.tables import Schema, Table, objects
+from refimpl.inputs.tables import Schema, Table
 from refimpl.io import image_files
 from refimpl.io.class_lists import OwnClasses, label_matrix, labels_among
 from refimpl.io.files import ARRAY_FORMATS, SUFFIXES, shards, suffix

@@ -11,11 +11,11 @@ import pyarrow as pa
 
 from refimpl import limits
 from refimpl.dispatch import Array
+from refimpl.inputs.cells import read_column
 from refimpl.inputs.ids import is_id_name, is_index_name, is_key_name
 from refimpl.inputs.printed import NumberParser, is_number, is_prose, vector_length
 from refimpl.inputs.sparse import is_scipy
 from refimpl.inputs.spelling import is_missing, label_key, meaning
-from refimpl.inputs.tables import read_column
 from refimpl.io.cells import Cells, indicators, is_text, label_lists
 from refimpl.io.files import partition
 from refimpl.io.numbers import require_only_vectors, scalars, starts_with_vector, targets, vectors

@@ -14,7 +14,7 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from refimpl.dispatch import Array, constant
-from refimpl.inputs import tables
+from refimpl.inputs.cells import read_cell
 from refimpl.inputs.encoding import CONSTANT, Column, Encoding
 
 _made: dict[int, "Features | None"] = {}
@@ -50,7 +50,7 @@ class Features(NamedTuple):
                 found.append((at, low, high, 2 * height / (high - low), -height, 0, 0))
             found += [(at, 0, 0, 0, 0, 0, weight)] * column.empty
             for position, name in enumerate(column.categories):
-                code = position if has_words(column) else tables.read_cell(name)[0]
+                code = position if has_words(column) else read_cell(name)[0]
                 is_empty = name == ""
                 low, mark = (0, 0) if math.isnan(code) else (code, weight)
                 found.append((at, low, low, 0, 0, mark, weight * is_empty))
@@ -74,7 +74,7 @@ class Features(NamedTuple):
 
 def has_words(column: Column) -> bool:
     """Whether a declared category is no number."""
-    return any(tables.read_cell(name)[1] for name in column.categories)
+    return any(read_cell(name)[1] for name in column.categories)
 
 
 def numeric_features(encoding: Encoding) -> Features | None:

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from refimpl.dispatch import Array, to_host
-from refimpl.inputs import tables
+from refimpl.inputs.cells import read_cell, spelling
 from refimpl.inputs.encoding import Column, Encoding
 from refimpl.linear.features import Features, has_words, numeric_features, require_declared
 from refimpl.linear.prediction import Head
@@ -135,7 +135,7 @@ def _table_rows(graph: _Builder, encoding: Encoding) -> str:
 
 def _fits_float32(column: Column) -> bool:
     """Whether float32 tells the column's values apart, as it does not for timestamps or ids."""
-    declared = [tables.read_cell(name)[0] for name in column.categories if name]
+    declared = [read_cell(name)[0] for name in column.categories if name]
     knots = np.array(column.knots)
     with np.errstate(over="ignore"):
         is_exact = np.array_equal(np.array(declared, np.float32), declared)
@@ -165,7 +165,7 @@ def _column(graph: _Builder, column: Column, j: int) -> str:
     if has_words(column):
         places = {category: place for place, category in enumerate(column.categories)}
         others = (*_OTHER_SPELLINGS, *(f"{word}.0" for word in places))
-        places |= {w: places[tables.spelling(w)] for w in others if tables.spelling(w) in places}
+        places |= {w: places[spelling(w)] for w in others if spelling(w) in places}
         table = {"keys_strings": [*places], "values_int64s": [*places.values()]}
         x = graph.node(f"{j}/place", "LabelEncoder", x, domain=ML_DOMAIN, default_int64=-1, **table)
         x = graph.node(f"{j}/wide", "Cast", x, to=_DOUBLE)

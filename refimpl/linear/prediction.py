@@ -153,7 +153,7 @@ class Head:
         """
         if self.encoding is not None:
             X = X if self.encoding.schema.texts else raw.embedded(X, self.embedder)
-            return self._encoded(X, self.encoding, quickly)
+            return self._encoded(X, self.encoding, first_row, quickly)
         if (x := raw.embedded(X, self.embedder)) is not X:  # which has no names to check
             self._require_width(x.shape[1], self.width)
             return x
@@ -233,7 +233,7 @@ class Head:
                 f"X has {found} features, but {self.kind} is expecting {wanted} features as input."
             )
 
-    def _encoded(self, X: Any, encoding: Encoding, quickly: bool) -> Array:
+    def _encoded(self, X: Any, encoding: Encoding, first_row: int, quickly: bool) -> Array:
         is_foreign = containers.is_foreign_array(X)
         if is_foreign or (isinstance(X, np.ndarray) and X.dtype.kind in "biuf"):
             X = X if is_plain(X) else containers.matrix(X)
@@ -247,7 +247,7 @@ class Head:
             names = {*(containers.column_names(X) or ())}  # pandas is slow to give each column
             cells = dict(zip(X.columns, X.to_numpy(object).T, strict=True))
             X = cells if len(names) == X.shape[1] else X
-        rows = encoding.rows(X, self.embedder)
+        rows = encoding.rows(X, self.embedder, first_row)
         if not len(rows):
             raise ValueError("X has no rows")
         return constant(rows, X, working_dtype(X)) if is_foreign else rows
@@ -279,7 +279,7 @@ class Head:
         """`finish` of each block's scores, or of their `lead`, in the array type of `X`."""
 
         def on_device(given: Any, first: int) -> Array:
-            x = self._read_if_many(given)
+            x = self._read_if_many(given, first)
             if (scores := self._table_scores(x, lead)) is not None:
                 result = np.ascontiguousarray(finish(scores))
             elif is_plain(x := self.rows(x, first, quickly=True), self.backend):
@@ -317,7 +317,7 @@ class Head:
         array_namespace(*parts)  # refuses a mix of libraries
         return parts[0] if len(parts) == 1 else concat(parts)
 
-    def _read_if_many(self, X: Any) -> Any:
+    def _read_if_many(self, X: Any, first_row: int) -> Any:
         """As a `Table`, if `_table_scores` may serve."""
         if self.encoding is None or self.embedder is not None or self.coef.shape[0] > _FEW_CLASSES:
             return X
@@ -328,7 +328,7 @@ class Head:
         if is_in_order and all(dtype == np.float64 for dtype in X.dtypes):
             X = X.to_numpy()  # which spares a copy
         elif not is_plain(X):
-            return tables.read(X, schema)
+            return self.encoding.read(X, None, first_row)
         self._require_width(X.shape[1], len(self.encoding.columns))
         return tables.Table(schema, X) if not any(schema.widths) else X
 

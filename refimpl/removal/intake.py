@@ -45,8 +45,14 @@ class Given:
     is_table: bool | None
     """None until `settled`, if only the cells can tell."""
     layout: dict[str, Any] | None = None
+    reader: TableReader | None = None
+    """That made a fit's `x`."""
 
     def settled(self, owners: list[Id], by_units: bool) -> Self:
+        """As a table or as vectors, unless one of the `owners` could decide how it is read."""
+        if self.reader is not None and isinstance(self.x, Table):
+            self.reader.witness(Batch(self.x, self.labels, np.array(owners, object)), 0)
+            self.reader.confirm()
         if self.is_table is not None:
             return self
         if tabular.is_table(self.x, owners, by_units):
@@ -95,9 +101,9 @@ def first_rows(X: Any, y: Any, embedder: Embedder | None, columns: Any, text: An
     reader = TableReader(columns, text, _no_embedding)
     if columns is not None or reader.text:
         embedder = embedder or (Embedder(images=False) if reader.text else None)
-        return Given(X, *_checked(X, y, reader), embedder, is_table=True)
+        return Given(X, *_checked(X, y, reader), embedder, is_table=True, reader=reader)
     if embedder is None and not sparse.is_sparse(X):
-        return Given(X, *_checked(_in_one_piece(X), y, reader), None, is_table=None)
+        return Given(X, *_checked(_in_one_piece(X), y, reader), None, is_table=None, reader=reader)
     return _vectors(X, y, embedder)
 
 
@@ -105,7 +111,7 @@ def more_rows(X: Any, y: Any, head: Head) -> Given:
     if head.encoding is None:
         return _vectors(X, y, head.embedder)
     require_aligned(X=X, y=y)
-    table = tables.read(X, head.encoding.schema, _no_embedding)
+    table = head.encoding.read(X, _no_embedding)
     return Given(X, *_checked(table, y, TableReader()), head.embedder, is_table=True)
 
 

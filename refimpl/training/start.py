@@ -11,6 +11,7 @@ from refimpl.algorithms.earlier_model import Earlier
 from refimpl.dispatch import Array, to_host
 from refimpl.embedding import Embedder, name_of
 from refimpl.inputs import raw, tables
+from refimpl.inputs.cells import read_cell
 from refimpl.inputs.encoding import CONSTANT, Column, Encoding, declarations
 from refimpl.inputs.reading import schema_in
 from refimpl.linear.algebra import product
@@ -193,7 +194,7 @@ def _carried(weights: Array, old: Column, new: Column) -> tuple[Array, Array]:
     marks = np.hstack([marks, other.repeat(old.shared, axis=1), none])
 
     cells = [(knot, 0) for knot in new.knots] + [(math.nan, 0)] * new.empty
-    cells += [tables.read_cell(name) for name in new.categories]
+    cells += [read_cell(name) for name in new.categories]
     cells += [(math.nan, 2**32 + code) for code in new.hashes]
     numbers = np.array([number for number, _ in cells], np.float64)
     values = marks[:, old.indicator(numbers, np.array([code for _, code in cells], np.uint64))]
@@ -204,5 +205,8 @@ def _carried(weights: Array, old: Column, new: Column) -> tuple[Array, Array]:
     at_knots, marked = np.split(values, [len(new.knots)], axis=1)
     level = (at_knots[:, :1] + at_knots[:, -1:]) / 2 if new.ramps else none
     shared = shared if new.shared == old.shared else other.repeat(new.shared, axis=1)
+    if new.ramps and new.categories:  # a code has its ramps too
+        ramped = np.array([np.interp(numbers[len(new.knots) :], new.knots, v) for v in at_knots])
+        marked = marked - np.nan_to_num(ramped - level)
     slopes = np.diff(at_knots) * math.sqrt(new.ramps) / 2
     return np.hstack([slopes, marked - level, shared - level]), level

@@ -13,6 +13,7 @@ from sklearn.datasets import load_breast_cancer, load_digits, load_wine
 import refimpl
 from refimpl import Budget, PrivateClassifier
 from refimpl.inputs import tables
+from refimpl.linear.features import Features
 
 
 def model(epsilon=3, **settings):
@@ -84,8 +85,8 @@ def test_every_container_gives_the_same_model(data, container):
         [1, 1.0, "1", " 1 ", "+1e0", True, "true", np.float32(1), decimal.Decimal(1), b"1"],
         [-1234.5, "-$1,234.50", "$-1234.5", "−1234.5 €"],
         [datetime.date(2024, 1, 2), "2024-01-02", "2024-01-02T01:00+01:00", 1_704_153_600],
-        ["2024-03-14", "2024/3/14", "03/14/2024", "14/3/2024 9:30 PM", "14.03.2024", "14-Mar-2024"],
-        ["2024-03-01", "2024-03", "03/01/2024", "1.3.2024", "March 1, 2024", "Mar 2024"],
+        ["2024-03-14", "2024/3/14", "14 March 2024 9:30 PM", "14.03.2024", "14-Mar-2024"],
+        ["2024-03-01", "2024-03", "1.3.2024", "March 1, 2024", "Mar 2024"],
         [pd.Timestamp("2024-01-02 03:04:05.6"), np.datetime64("2024-01-02T03:04:05.6", "ns")],
         [datetime.timedelta(hours=2), datetime.time(2), "02:00", np.timedelta64(120, "m")],
         [None, np.nan, pd.NaT, pd.NA, "", " ", "NaN", "N/A", np.datetime64("NaT")],
@@ -102,6 +103,56 @@ def test_a_cell_is_read_alone_whatever_its_type(alike):
             if not (isinstance(cell, int) and cell > 2**64):  # which pandas cannot mix with floats
                 assert tables.read(pd.DataFrame({"a": [cell, other]})).bits()[0] == expected
         assert tables.read([[cell, "other"]]).bits()[0, 0] == expected
+
+
+@pytest.mark.parametrize(
+    ("cell", "cause"),
+    [("03/04/2024", "may come first"), ("13-4-2024 9:30", "may come first"), ("4-Mar-24", "form")],
+)
+def test_a_date_that_could_be_misread_is_refused_unless_it_is_declared(data, cell, cause):
+    x, y = data[0][["seen", "plan"]].astype(str), data[1]
+    odd = x.assign(seen=x.seen.where(x.index != 1700, cell))
+    match = f"row 1700 of X: the column 'seen' holds '{cell}', a date .*{cause}.*2024-01-31"
+    fitted, store = model(steps=1).fit(x, y), refimpl.RemovableClassifier(classes=[False, True])
+    for form in (odd, pa.table(odd.astype("category")), odd.to_dict("records")):
+        with pytest.raises(ValueError, match=match):
+            model().fit(form, y)
+    for call in (
+        lambda: fitted.predict(odd),
+        lambda: fitted.predict(lambda: iter([odd[:1000], odd[1000:]])),
+        lambda: model().fit(lambda: iter([(odd[:1000], y[:1000]), (odd[1000:], y[1000:])])),
+        lambda: store.fit(odd, y),
+    ):
+        with pytest.raises(ValueError, match=match):
+            call()
+    declared = model(steps=1, columns={"seen": [cell]}).fit(odd, y)
+    assert np.flatnonzero(declared.encoding_.rows(odd)[:, 0]).tolist() == [1700]
+
+
+@pytest.mark.parametrize("codes", [[-999, *range(1, 30)], range(10_007, 40_000, 1_009)])
+def test_whole_numbers_are_codes_if_their_order_says_nothing(codes):
+    rng, count = np.random.default_rng(0), 6000
+    kinds, age = rng.integers(30, size=count), rng.integers(18, 60, count)
+    x = pd.DataFrame({"code": np.array(codes)[kinds], "age": age})
+    score = 2 * rng.normal(size=30)[kinds] + (age - 40) / 10 + rng.logistic(size=count)
+    fitted = model().fit(x, score > 0)
+    code, age = fitted.encoding_.columns
+    assert {*map(str, codes)} <= {*code.categories}
+    assert not age.categories
+    assert fitted.score(x, score > 0) > 0.78
+    rows = fitted.encoding_.rows(x)
+    np.testing.assert_allclose(Features.of(fitted.encoding_).rows(x.to_numpy(float)), rows, 0, 1e-6)
+    assert refimpl.PrivateRegressor(3, random_state=0).fit(x[["code"]], score).score(x, score) > 0.3
+
+
+def test_one_person_does_not_decide_which_columns_of_a_store_hold_vectors():
+    x = {"age": [*range(12)], "vector": [[1.0, k] for k in range(4)] + [None] * 8}
+    y, owners = [0, 1] * 6, {"ids": range(12), "groups": ["ann"] * 4 + [*"bcdefghi"]}
+    store = refimpl.RemovableClassifier(classes=[0, 1], random_state=0)
+    with pytest.raises(ValueError, match="'vector' has too few vectors"):
+        store.fit(x, y, **owners)
+    assert store.fit(x, y).encoding_.schema.widths == (0, 2)
+    store.set_params(columns={"vector": 2}).fit(x, y, **owners, overwrite=True)
 
 
 @pytest.mark.parametrize("factor", [1e-30, 1e-3, 1e3, -1e30])
