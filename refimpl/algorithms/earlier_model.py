@@ -5,6 +5,9 @@ noise. Strengths add in squares. With kept = s_old/√(s_old² + s_new²), the d
 times the old logits, and its steps are √(1 − kept²) times as long. Their noise then adds up to that
 of one fit, and each fit counts by the inverse of its variance.
 
+A table's weights are carried to a new encoding, which loses some of them. Once today's signal is
+strong, that loss is more than the noise that they would save, so their strength fades with it.
+
 The old model may be useless, or the data may have drifted. So a class's old strength holds only if
 the class's hits on today's rows bear it out. The symbols are those of `private_descent.py`:
 
@@ -36,6 +39,8 @@ HIT_NOISE  = 0.02, 0.1   # wanted in the share of hits: of all the rows, and of 
 TELLING    = 0.4         # the noise in a class's share of hits, from which it is not worth asking
 DOUBT      = 2.0         # the standard deviations of evidence that it takes to distrust a strength
 WORTH      = 0.7         # the signal that hits at even odds bear out, or as many times today's
+CARRIED    = 15          # the signal at which a table's earlier model counts for half its strength
+MOST       = 1e4         # times today's strength. With far more, the steps would round to nothing
 CALIBRATED = 200         # the strength at which a fit's own calibration counts for half
 # fmt: on
 
@@ -77,9 +82,12 @@ def steadied(
 
 
 def release_own_strength(rows: Rows, accountant: Accountant) -> float:
-    """This fit's, before a table is encoded."""
+    """A lower bound on this fit's, before a table is encoded. A lucky count must not make a few
+    rows replace a good encoding with one of noise.
+    """
     count = float(accountant.release("count", rows.count(), 1.0, OWN_SHARE))
-    return max(count, accountant.scale(1.0, OWN_SHARE)) * accountant.mu
+    noise = accountant.scale(1.0, OWN_SHARE)
+    return max(count - 3 * noise, noise) * accountant.mu
 
 
 def release_strength(
@@ -94,7 +102,8 @@ def release_strength(
     """The earlier model's in each class, as far as today's rows, of this `signal`, bear it out."""
     w = np.pad(earlier.coef, ((0, 0), (0, 1)))
     w = constant(w / (np.sqrt(np.sum(w * w, axis=1, keepdims=True)) + 1e-30), rows.like)
-    own, strength = people * accountant.mu, earlier.strength_with(people)
+    own, fading = people * accountant.mu, 1 + rows.tabular * (signal / CARRIED) ** 2
+    strength = np.clip(earlier.strength_with(people) / fading, 0, MOST * own)
     chance, worth = 1 / (2 if rows.multilabel else rows.classes), WORTH * own / min(signal, 1)
 
     def release_rates(name: str, count: int) -> tuple[Array, Array]:

@@ -57,7 +57,8 @@ def reported(report: Any, class_weight: Any = None, encoding: Any = None) -> dic
         facts["class_weight"] = dict(report.class_weight) or None
         facts["covers_later_models"] = terms.covers_later_models
     else:
-        names = ["method", "epsilon", "delta", "unit", "seeded"]
+        epsilons = ["epsilon", "total_epsilon"] if report.start_sha256 else ["epsilon"]
+        names = ["method", *epsilons, "delta", "unit", "seeded"]
         names += ["classes_public", "public_examples"] * (report.method != "regression")
         facts = {name: getattr(report, name) for name in (*names, "start_sha256", "backend")}
         facts["class_weight"] = (

@@ -14,7 +14,8 @@ def explain(
     is_table: bool = False,
     signed: Provenance | None = None,
 ) -> wording.Explanation:
-    strength, by_row = Strength(report.epsilon, report.delta, report.mu), report.unit == "row"
+    mu = (report.start_sha256 and report.total_mu) or report.mu
+    strength, by_row = Strength(report.total_epsilon, report.delta, mu), report.unit == "row"
     is_regressor = report.method == "regression"
     kind = "regressor, which predicts a number. It" if is_regressor else "classifier that"
     held = "a curve from scores to the target's values" if is_regressor else "class names"
@@ -42,18 +43,19 @@ def explain(
             "Suppose that someone has this file, and already knows everybody's data. They try to "
             f"tell whether {data} used in training."
         ),
+        when(
+            report.start_sha256,
+            "This model was built on earlier private ones, and the figures above are for someone "
+            "who was in all of those fits. For someone who was only in the last, epsilon is "
+            f"{wording.number(report.epsilon)}.",
+        ),
         when(is_table, encoding),
         # Under μ-GDP, k rows together have kμ.
-        when(by_row, f"For a person of 10 rows, {Strength.gaussian(10 * report.mu, report.delta)}"),
+        when(by_row, f"For a person of 10 rows, {Strength.gaussian(10 * mu, report.delta)}"),
     ]
     examples = wording.count(report.public_examples, "public example")
     not_covered = [
         when(report.public_examples, f"The {examples} that training used, which it may reveal."),
-        when(
-            report.start_sha256,
-            "The earlier private model that this one was built on. People who were in both fits "
-            "have spent both, so this file can reveal more about them than the figures above say.",
-        ),
         "Other models, test scores or statistics from the same people. Each reveals more, and "
         "the figures above are for this file alone.",
         "What is true of many people. The model learns such patterns, and they can say something "

@@ -25,6 +25,7 @@ _PRIVATE_TERMS = (
     *("epsilon", "delta", "mu", "method", "unit"),
     *("seeded", "classes_public", "public_examples"),
 )
+_OPTIONAL_TERMS = "backend", "start_sha256", "total_mu"
 
 
 @dataclass(frozen=True)
@@ -143,9 +144,9 @@ def _metadata(head: Head, guarantee: dict[str, Any]) -> dict[str, str]:
 def _guarantee(model: Model) -> dict[str, Any]:
     """Field by field, so that nothing which a report gains later leaves by accident."""
     if isinstance(model, PrivateModel):
-        terms = {
-            name: getattr(model.privacy_report_, name) for name in (*_PRIVATE_TERMS, "backend")
-        }
+        names = [*_PRIVATE_TERMS, *_OPTIONAL_TERMS]
+        names += ["total_epsilon"] if model.privacy_report_.start_sha256 else []
+        terms = {name: getattr(model.privacy_report_, name) for name in names}
         return {"type": "differential privacy", **{n: v for n, v in terms.items() if v is not None}}
     report = model.removal_report_
     return {
@@ -161,7 +162,8 @@ def _guarantee(model: Model) -> dict[str, Any]:
 def _report(terms: dict[str, Any]) -> PrivacyReport | RemovalReport:
     if terms["type"] == "differential privacy":
         known = {name: terms[name] for name in _PRIVATE_TERMS}
-        return PrivacyReport(**known, releases=(), backend=terms.get("backend"))
+        known |= {name: terms.get(name) for name in _OPTIONAL_TERMS}
+        return PrivacyReport(**known, releases=())
     guarantee = Guarantee(
         **{own.name: terms[own.name] for own in fields(Guarantee) if own.name in terms}
     )

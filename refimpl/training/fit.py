@@ -355,6 +355,8 @@ class _Fit:
         own = Handover(strength, float(head.scale), odds, shift, self.encoded_at or min(strength))
         handover = Handover(**self.workers.gather(asdict(own))[0])
         is_listed = self.classes is not None or settings.numeric
+        before = 0.0 if start is None else start.report.total_mu or start.report.mu
+        total = math.hypot(self.target.mu, before)
         return PrivacyReport(
             epsilon=gaussian_epsilon(target.mu, target.delta),
             delta=target.delta,
@@ -367,6 +369,7 @@ class _Fit:
             public_examples=len(self.public.y) if self.public and head.used_start else 0,
             backend=self.rows.runs_on,
             start_sha256=self.facts["start"],
+            total_mu=None if total == target.mu else total,
             handover=handover if settings.method == "auto" else None,
         )
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from refimpl import plots
+from refimpl.accounting import gaussian_epsilon
 from refimpl.mechanisms.releases import Release as Release
 
 THRESHOLDS = (0.5, 0.7, 0.9)
@@ -50,9 +51,11 @@ class PrivacyReport:
     backend: str | None = field(default=None, compare=False)
     """What the fit ran on, such as "cpu (AVX2)". None if it was trained before format version 3."""
     start_sha256: str | None = None
-    """Of the weights of the model that the fit started from. `epsilon` is this fit's alone: people
-    who were in both fits have spent both.
+    """Of the weights of the model that the fit started from. `epsilon` is this fit's alone: see
+    `total_epsilon`.
     """
+    total_mu: float | None = None
+    """What a budget is charged for this fit and all its starts together, if that is not `mu`."""
     handover: Handover | None = field(default=None, repr=False, compare=False)
 
     @classmethod
@@ -60,6 +63,13 @@ class PrivacyReport:
         releases = tuple(Release(**each) for each in record["releases"])
         handover = Handover(**record["handover"]) if record.get("handover") else None
         return cls(**{**record, "releases": releases, "handover": handover})
+
+    @property
+    def total_epsilon(self) -> float:
+        """The ε, at `delta`, for people who were in this fit and in all that it was built on."""
+        if self.start_sha256 is None or self.total_mu is None:
+            return self.epsilon
+        return gaussian_epsilon(self.total_mu, self.delta)
 
     @property
     def encoding_share(self) -> float:

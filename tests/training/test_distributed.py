@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 
 from refimpl import Budget
-from tests.workers.common import NOISE_WIDTH, data, model, noise_over_scale, regression, weights
+from tests.workers.common import (
+    NOISE_WIDTH,
+    data,
+    going_on,
+    model,
+    noise_over_scale,
+    regression,
+    weights,
+)
 from tests.workers.launch import finish, processes, start, two_processes
 
 # Six standard errors. Noise from each of two workers would be 41 % larger.
@@ -38,8 +46,10 @@ def test_torch_workers_train_as_one_process(tmp_path, workers):
     first, *_, last = everyone = results(tmp_path, workers)
     for method in ("auto", "adam", "newton", "least_squares", "feature_covariance"):
         assert_is_the_one_process_model(first[method], "torch", method)
+    continued = going_on(lambda estimator, *columns: estimator.fit(*columns))
     predictions = regression(lambda estimator, *columns: estimator.fit(*columns))
     for found in everyone:
+        assert found["going on"] == found["idle going on"] == continued
         assert found["regression"] == found["idle regression"] == predictions
         for weights_found in (found["classes"], found["idle"], found["resumed"][1]):
             assert_is_the_one_process_model(weights_found, "torch")

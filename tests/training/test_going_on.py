@@ -1,6 +1,8 @@
 """`fit(start=)` and `train --start`."""
 
+from copy import copy
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -14,7 +16,7 @@ from tests.training.test_checkpoint import stopping_after
 
 # ruff: noqa: F811
 
-CLASSES = 10
+CLASSES, SAMPLES = 10, Path(__file__).parents[1] / "samples"
 
 
 def classifier(epsilon, classes=range(CLASSES), **settings):
@@ -97,8 +99,42 @@ def test_the_report_names_the_start_and_passes_its_flaws_on(rows, tmp_path):
     assert (report.seeded, report.classes_public) == (True, False)
     assert (report.epsilon, budget.spent) == pytest.approx((1, 1.46), abs=0.01)
     assert report.start_sha256 == model.fit(*rows, start=first).privacy_report_.start_sha256
-    assert "have spent both" in str(refimpl.explain(model))
     assert first.privacy_report_.start_sha256 is None
+
+
+def test_every_form_of_a_model_gives_the_cost_of_its_whole_chain(run, rows):
+    budget = Budget(3, 1e-5)
+    model = chain(classifier(1, budget=budget, steps=2), 3, *rows)
+    model.save("m")
+    refimpl.export_onnx(model, "m.onnx")
+    assert model.privacy_report_.total_epsilon == pytest.approx(budget.spent)
+    for path in "m", "m.onnx":
+        assert "total_epsilon" in str(run(f"inspect {path} --json"))
+        assert f"guarantee is epsilon = {budget.spent:.1f}" in str(refimpl.explain(path))
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.filterwarnings("ignore:X does not have valid feature names")
+def test_the_model_of_each_release_is_a_start(version):
+    old = refimpl.load(SAMPLES / f"private_classifier_v{version}.safetensors")
+    x = np.random.default_rng(0).normal(size=(300, old.n_features_in_))
+    y, new = old.predict(x), classifier(0.02, old.classes_)
+    alone = new.fit(x, y).score(x, y)
+    assert new.fit(x, y, start=old).score(x, y) > max(alone, 0.7)
+    assert new.privacy_report_.total_epsilon > old.privacy_report_.epsilon
+
+
+def test_a_start_of_any_strength_leaves_finite_weights(rows, strong):
+    old, report = copy(strong), strong.privacy_report_
+    left = replace(report.handover, strength=[1e12] * CLASSES)
+    old.privacy_report_ = replace(report, handover=left)
+    assert classifier(0.1).fit(rows[0][:50], rows[1][:50], start=old).score(*rows) > 0.98
+
+
+def test_a_table_with_a_strong_signal_keeps_little_of_its_start(table):
+    model, (x, y) = classifier(3, [False, True]), table
+    own = model.fit(x, y > 8).privacy_report_.handover.strength[0]
+    assert model.fit(x, y > 8, start=model).privacy_report_.handover.strength[0] < 1.05 * own
 
 
 def test_a_model_that_left_no_count_is_a_start_too(rows):
@@ -158,8 +194,9 @@ def test_a_tables_model_outlives_its_encoding(table, is_numeric):
     model = PrivateRegressor(random_state=0) if is_numeric else classifier(1, [False, True])
     old = PrivateRegressor(30) if is_numeric else classifier(30, [False, True])
     old.set_params(random_state=0).fit(x, y)
-    model.set_params(epsilon=0.1).fit(x[:40], y[:40], start=old)
-    assert (model.encoding_, model.score(x, y) > 0.95) == (old.encoding_, True)
+    for seed in range(5, -1, -1):
+        model.set_params(epsilon=0.1, random_state=seed).fit(x[:40], y[:40], start=old)
+        assert (model.encoding_, model.score(x, y) > 0.95) == (old.encoding_, True)
 
     # Other knots, declared categories for hashed ones, another order, and a new column.
     x, columns = x.assign(new=1.0).iloc[:, ::-1], {"age": (0, 100), "plan": [*"cba"], "new": (0, 2)}

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +34,15 @@ def weights(fitted):
 def regression(fit):
     x, y, groups = data()
     return fit(PrivateRegressor(30, random_state=0), x, y + 1e9, groups).predict(x[::50]).tolist()
+
+
+def going_on(fit):
+    """Each worker goes on from its own copy of the first model."""
+    x, y, groups = data()
+    first = fit(model(), x, y, groups)
+    second = model()
+    second.fit = partial(second.fit, start=first)
+    return weights(fit(second, x, y, groups))
 
 
 def table_fit(embedder, texts, labels, own=slice(None), **options):

@@ -12,7 +12,16 @@ import torch.distributed as dist
 from refimpl import Budget, limits
 from refimpl.algorithms import METHODS
 from refimpl.training.checkpoint import Checkpoint
-from tests.workers.common import data, failure, model, noise_over_scale, regression, report, weights
+from tests.workers.common import (
+    data,
+    failure,
+    going_on,
+    model,
+    noise_over_scale,
+    regression,
+    report,
+    weights,
+)
 
 dist.init_process_group("gloo")
 rank, size = dist.get_rank(), dist.get_world_size()
@@ -94,6 +103,8 @@ report(
         "idle": weights(idle_fit(model(backend="torch"), *data())),
         "regression": regression(fit),
         "idle regression": regression(idle_fit),
+        "going on": going_on(fit),
+        "idle going on": going_on(idle_fit),
         "hashed ids": hashed_ids(),
         "resumed": resumed(Budget(30, 1e-5), "checkpoint"),
         "from a file": resumed(shared, "paid"),
