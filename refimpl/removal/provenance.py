@@ -185,7 +185,7 @@ class Provenance:
     def _message(self, head: Head, report: Any) -> str:
         """Its first words keep it from passing for a certificate's hash."""
         terms = [report.epsilon, report.delta, report.unit]
-        terms += [report.total_epsilon] if report.start_sha256 else []
+        terms += [report.total_epsilon] if report.total_epsilon != report.epsilon else []
         text = json.dumps([[_link(head, report), *self.starts], terms, self.nonce])
         return "private model " + hashlib.sha256(text.encode() + self.marks).hexdigest()
 

@@ -85,7 +85,10 @@ class Start:
             if form.get("kind") != "table" and survey.width != head.width:
                 raise ValueError(f"the start has width {head.width}, but X has {survey.width}")
             if form.get("kind") == "table":
-                raise ValueError(f"the start takes vectors of width {head.width}, but X is a table")
+                raise ValueError(
+                    f"the start takes vectors of width {head.width}, but X is a table, which is "
+                    "encoded otherwise; train once without a start, and go on from that model"
+                )
             if names and head.feature_names not in (None, names):
                 raise ValueError("X must have the start's columns, in the same order")
         elif form.get("kind") not in ("table", "either"):
