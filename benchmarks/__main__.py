@@ -63,7 +63,6 @@ SECTIONS = {
     "published": "published.table.known",
     "published-sound": "published.table.sound",
     "audit-gaussian": "oracle.audit_gaussian",
-    "audit-training": "oracle.audit_training",
     "oracle-fits": "oracle.audit_fits",
 }
 

@@ -11,15 +11,14 @@ import refimpl
 from benchmarks.datasets import Setup
 from benchmarks.measure import heading, row
 from refimpl.accounting import calibrate_mu
-from refimpl.algorithms import METHODS
 from refimpl.dispatch import BACKEND_NAMES
 from refimpl.dp_transfer import fc_sanitizer, linear_regression_sanitizer
-from refimpl.testing import Audit, assert_conforms, audit, check, conformance, reference
+from refimpl.testing import assert_conforms, audit, check, conformance, reference
 from refimpl.testing.subjects import SUBJECTS
 from tests.testing.correct import CORRECT, home_backend
 from tests.testing.faults import FAULTS
 from tests.testing.whole_fits import FITS
-from tests.testing.worst_case import audit_method, noise_times
+from tests.testing.worst_case import noise_times
 
 
 def verdicts(setup: Setup) -> None:
@@ -60,19 +59,9 @@ def audit_gaussian(setup: Setup) -> None:
         releases = (
             partial(np.random.default_rng(s).normal, scale=scale) for s in range(setup.seeds)
         )
-        found = [audit(release, 0, 1, runs=runs) for release in releases]
+        found = [audit(release, 0, 1, runs=runs, draws="many") for release in releases]
         spans = ([getattr(a, name) for a in found] for name in ("epsilon", "epsilon_if_gaussian"))
         row([f"{factor:g}×", runs, *(f"{min(span):.2f} to {max(span):.2f}" for span in spans)])
-
-
-def audit_training(setup: Setup) -> None:
-    columns = ["method", "ε found", "ε if Gaussian", "with a quarter of the noise"]
-    heading("Training methods that claim ε = 4", columns)
-    for method in METHODS:
-        found = audit_method(method, 4, runs=2000)
-        with noise_times(0.25):
-            faulty = audit_method(method, 4, runs=2000)
-        row([method, *_bounds(found), " and ".join(_bounds(faulty))])
 
 
 def audit_fits(setup: Setup) -> None:
@@ -85,10 +74,6 @@ def audit_fits(setup: Setup) -> None:
             faulty = fit.audit()
         sound = (f"{x:.2f}" for x in (claim.epsilon, found.epsilon, claim.mu, found.mu))
         row([name, fit.runs, *sound, f"{faulty.epsilon:.2f} and {faulty.mu:.2f}"])
-
-
-def _bounds(found: Audit) -> list[str]:
-    return [f"{found.epsilon:.2f}", f"{found.epsilon_if_gaussian:.2f}"]
 
 
 def _share(outcomes: list[bool]) -> str:

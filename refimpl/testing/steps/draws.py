@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -21,7 +21,7 @@ _STRAY = "it draws from something other than {}"
 """Such noise would be drawn once for all the runs, and raise a false alarm."""
 
 
-def implied_draws(function: Any, fields: int) -> str:
+def implied_draws(function: Any, fields: int) -> Literal["one", "many", "mapped"]:
     """An argument that it needs beside its fields says how it draws."""
     needed = _needed(function)
     if len(needed) > fields and "key" in needed:

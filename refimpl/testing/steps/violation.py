@@ -241,6 +241,8 @@ class _Privacy(Search):
                 return
             while (power := Power(bet)).share < HALF and self.calls < _MOST_RUNS:
                 self._advance(leader, max(min(power.needed() - bet.runs, bet.runs), bet.runs // 20))
+            if self.claimed.delta and not given:  # a wrong δ shows in rare events alone
+                self._advance(self.plain, self.calls / 20)
             self._follow_suspects()
             # Outputs of many forms split the runs among them, so each event is rarer.
             has_forms = not given and len(np.unique(bet.held[-1].forms)) > 2
