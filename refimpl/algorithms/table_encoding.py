@@ -266,9 +266,7 @@ def release_codes(
 
     def release(name: str, classes: _Classes) -> dict[int, Array]:
         def bins(x: Any, y: Array, j: int) -> Array:
-            numbers, _ = as_table(x).column(j)
-            places = np.searchsorted(listed[j][:-1], numbers)
-            places[listed[j][places] != numbers] = len(listed[j])
+            places = _places(as_table(x).column(j)[0], listed[j])
             return classes.within(places, y) if classes.number > 1 else places
 
         sizes = {j: classes.number * (len(v) + 1) for j, v in listed.items() if len(v) >= CODES[1]}
@@ -298,6 +296,15 @@ def _whole_numbers(found: Distribution) -> Array:
     if np.sum(highs[live] - lows[live] + 1) > CODES[0]:
         return np.zeros(0)
     return np.concatenate([*map(np.arange, lows[live], highs[live] + 1)]) + 0.0
+
+
+def _places(numbers: Array, listed: Array) -> Array:
+    """Of each in the list, or else its length. It is quicker to search the list's few runs."""
+    starts = np.flatnonzero(np.diff(listed, prepend=-np.inf) > 1)
+    runs = np.searchsorted(listed[starts[1:]], numbers, "right")
+    places = numbers - (listed[starts] - starts)[runs]
+    places = np.fmin(np.fmax(places, 0), len(listed) - 1).astype(np.int64)
+    return np.where(listed[places] == numbers, places, len(listed))
 
 
 def _is_rough(table: Array, noise: float) -> bool:
