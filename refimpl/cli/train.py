@@ -108,8 +108,10 @@ def train(args: argparse.Namespace) -> None:
         raise argparse.ArgumentError(None, "the following arguments are required: --epsilon")
     args.label = list(dict.fromkeys(args.label))
     if args.start and not args.removable:
+        from refimpl.training.start import Start
+
         args.start = sources.open_model(args.start)
-        _follow_start(args, head_of(args.start))
+        _follow_start(args, Start.of(args.start, type(args.start).__name__).head)
     model = _removable(args) if args.removable else _private(args)
     if args.classes == [FROM_LABELS]:
         args.classes, model.classes = None, FROM_LABELS
@@ -146,7 +148,7 @@ def demo(args: argparse.Namespace) -> None:
 
 def _follow_start(args: argparse.Namespace, head: Head) -> None:
     """Fill in the flags that say how to read DATA. A store knows that itself."""
-    if container.is_store(args.data) or not hasattr(args.start, "privacy_report_"):
+    if container.is_store(args.data):
         return
     known = head.columns
     if not (args.label or args.target):

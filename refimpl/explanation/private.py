@@ -60,7 +60,8 @@ def explain(
         "the figures above are for this file alone.",
         "What is true of many people. The model learns such patterns, and they can say something "
         "about a person whether or not that person was in the data.",
-        "Erasure. This model cannot forget anyone. To leave a person out, train a new one.",
+        "Erasure. This model cannot forget anyone. To leave a person out, train a new one"
+        f"{when(report.start_sha256, ', with no start that saw them')}.",
         "The training data wherever it is kept, and the rows that are sent for prediction.",
         *wording.around_a_classifier(columns.get("embedder"), report.backend is not None),
         f"Whose key signed it. It names the key {signed.public_key}. With a key that you trust and "

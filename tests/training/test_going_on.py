@@ -109,7 +109,7 @@ def test_every_form_of_a_model_gives_the_cost_of_its_whole_chain(run, rows):
     refimpl.export_onnx(model, "m.onnx")
     assert model.privacy_report_.total_epsilon == pytest.approx(budget.spent)
     for path in "m", "m.onnx":
-        assert "total_epsilon" in str(run(f"inspect {path} --json"))
+        assert "total_epsilon" in run(f"inspect {path} --json")
         assert f"guarantee is epsilon = {budget.spent:.1f}" in str(refimpl.explain(path))
 
 
@@ -224,3 +224,5 @@ def test_the_command_reads_the_file_as_the_start_did(run, table, answer):
     assert (facts["unit"], facts["features"]) == ("group", ["age", "plan"])
     assert facts["start_sha256"] == run("inspect m1 --json")["weights_sha256"]
     assert refimpl.load("m2").columns == {"age": (0, 99)}
+    run(f"train t.csv --start {SAMPLES / 'removable_export_v2.safetensors'} --epsilon 1 -o m3", 1)
+    assert "not private" in run.err
