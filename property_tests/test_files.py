@@ -158,7 +158,12 @@ def train(shards, kind, shape, style, replay=None):
         flags += ["--encoding", "cp1252"] * (style["encoding"] == "cp1252")
         with (
             watching(replay) as seen,
-            mock.patch.multiple(refimpl.Embedder, record_="hash", __call__=staticmethod(hashed)),
+            mock.patch.multiple(
+                refimpl.Embedder,
+                record_="hash",
+                __call__=staticmethod(hashed),
+                get_feature_names_out=lambda _: NAMES,
+            ),
             redirect_stdout(io.StringIO()),
             redirect_stderr(io.StringIO()),
         ):

@@ -43,6 +43,7 @@ def devices(monkeypatch):
 
     monkeypatch.setattr(Embedder, "record_", "stand-in")
     monkeypatch.setattr(Embedder, "__call__", embed)
+    monkeypatch.setattr(Embedder, "get_feature_names_out", lambda _: [*"abcd"])
     return seen
 
 

@@ -57,12 +57,28 @@ def test_a_class_with_no_rows_is_null_in_json(run):
     assert facts["coverage"] == []
 
 
-def test_one_record_cannot_reorder_the_features_of_the_others(run):
+def test_one_record_cannot_reorder_the_features_of_the_others(run, blobs):
+    """A model of vectors knows no names, so it reads the keys in the file's order."""
     run("train data.npz --classes 0,1,2 --epsilon 8 -o m")
-    records = [{**dict.fromkeys(order, 0.5), "y": 0} for order in ("hgfedcba", *["abcdefgh"] * 3)]
-    Path("rows.jsonl").write_text("\n".join(map(json.dumps, records)))
-    run("evaluate m rows.jsonl --epsilon 1", status=1)
-    assert "write them in one order" in run.err
+    x, y = blobs()
+
+    def evaluate(odd, flags, status=0):
+        """The first `odd` records are one person's, and list their keys backwards."""
+        with open("rows.jsonl", "w") as file:
+            for i, (row, label) in enumerate(zip(x.tolist(), y.tolist(), strict=True)):
+                cells = [*zip("abcdefgh", row, strict=True), ("y", label)]
+                record = dict(cells[::-1], who=0) if i < odd else dict(cells, who=i)
+                print(json.dumps(record), file=file)
+        return run(f"evaluate m rows.jsonl --epsilon 8 --seed 0 {flags}", status=status)
+
+    by_row, by_person = "--ignore who", "--group who"
+    # Rows outvote one row, and no row can turn one majority into another: a tie lies between.
+    assert evaluate(1, by_row) == evaluate(0, by_row) != evaluate(len(x), by_row)
+    evaluate(0, by_person)
+    # A person may have most of the rows, or all but one.
+    for odd, flags in (len(x) // 2, by_row), (1, by_person), (len(x) - 1, by_person):
+        assert evaluate(odd, flags, status=1) == ""
+        assert "write them in one order" in run.err
 
 
 @pytest.mark.parametrize("flags", ["--group who", "--seed 1", "--epsilon 1 --thresholds half"])
