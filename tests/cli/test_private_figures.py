@@ -1,7 +1,6 @@
 """`evaluate --epsilon`."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
