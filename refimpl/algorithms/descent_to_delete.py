@@ -197,7 +197,7 @@ class Objective:
             total = xp.zeros_like(w)
             for term, z in self.map(of, self.parts):
                 total += term
-                logits += [z] if 4 * z.shape[0] <= w.shape[1] else []
+                logits += [z] if 4 * z.shape[0] <= w.shape[-1] else []
             gradient, error = total / self.count + self.l2_reg * w, 0.0
         else:
             mean = self.mean_sums
