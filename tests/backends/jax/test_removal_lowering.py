@@ -53,14 +53,16 @@ def factorisations(code):
 @pytest.mark.parametrize("loss", ["logistic", "squared"])
 @pytest.mark.usefixtures("device_code")
 def test_fit_forget_and_verify_need_no_lu(blobs, loss):
-    def work():
-        model = RemovableClassifier(loss, l2_reg=0.1, backend="jax")
-        model.fit(*blobs(40, 3)).forget([0])
-        assert model.verify()
+    """A TPU has LU in float32 alone. A weak penalty makes the solver invert in float64."""
+    x, y = blobs(40, 3, noise=2)
 
-    code = lowered_for_tpu(work)
-    assert "LuDecomposition" not in code
-    assert factorisations(code) == {"cholesky"}
+    def work():
+        for l2_reg in (0.1, 1e-5):
+            model = RemovableClassifier(loss, l2_reg=l2_reg, backend="jax")
+            model.fit(x, y).forget([0])
+            assert model.verify()
+
+    assert factorisations(lowered_for_tpu(work)) == {"cholesky"}
 
 
 def test_the_lowered_code_would_show_an_lu_even_if_compiled_before():
