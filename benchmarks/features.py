@@ -285,7 +285,7 @@ def images(setup: Setup, count: int = 6000) -> None:
     from PIL import Image
 
     (x, y), (x_test, y_test) = (fashion_images(setup.images, split) for split in ("train", "t10k"))
-    splits = {"train": (x[:count], y), "test": (x_test[: count // 3], y_test)}
+    splits = {"train": (x[:count], y), "test": (x_test[: count // 6], y_test)}
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         for split, (pictures, labels) in splits.items():
             for i, pixels in enumerate(pictures):
@@ -293,7 +293,6 @@ def images(setup: Setup, count: int = 6000) -> None:
                 Image.fromarray(pixels).save(f"{split}/{labels[i]}/{i}.png")
         commands = {
             f"train train --images {_CLASSES} --epsilon 1 -o one": "one",
-            f"train train --images {_CLASSES} --epsilon 8 -o eight": "eight",
             "train train --images --removable -o store": "store",
             f"forget store {y[0]}/0.png": "store",
         }
