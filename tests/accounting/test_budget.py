@@ -20,6 +20,8 @@ from refimpl.mechanisms.releases import Draw
 from tests.accounting.forks import finish, needs_fork, start
 from tests.accounting.test_budget_file import PEOPLE, UNREADABLE, X, Y, model
 
+BAD = np.full((len(Y), 128), np.nan)  # a narrower array may be a table with empty cells
+
 
 @pytest.fixture
 def budget(new_budget):
@@ -111,7 +113,7 @@ def test_the_share_of_each_of_n_fits_is_affordable_and_tight(epsilon, delta, use
 
 def test_bad_input_costs_nothing_and_fixes_no_unit(budget):
     with pytest.raises(ValueError, match="NaN"):
-        model(budget).fit(X * np.nan, Y)
+        model(budget).fit(BAD, Y)
     with pytest.raises(ValueError, match="epsilon is too small"):
         model(budget, 1e-7, delta=1e-20).fit(X, Y, PEOPLE)
     assert (budget.history, budget.unit, budget.remaining) == ((), None, 2)
@@ -135,7 +137,7 @@ def test_a_failure_after_a_charge_says_once_that_it_stays_spent(budget, kind, er
 def test_a_failure_with_no_charge_of_its_own_claims_none(budget):
     model(budget).fit(X, Y)
     with pytest.raises(ValueError, match="NaN") as bad_input:
-        model(budget).fit(X * np.nan, Y)
+        model(budget).fit(BAD, Y)
     with pytest.raises(BudgetExceededError) as refused:
         model(budget, 2).fit(X, Y)
     with failing(OSError), pytest.raises(OSError, match=r"^$") as unpaid:
@@ -233,7 +235,7 @@ def test_one_seed_gives_each_fit_its_own_noise_and_a_new_budget_repeats_them(new
     assert not np.allclose(first, second)
     other = new_budget(2, 1e-5)
     with pytest.raises(ValueError, match="NaN"):
-        model(other, random_state=0).fit(X * np.nan, Y)
+        model(other, random_state=0).fit(BAD, Y)
     np.testing.assert_array_equal(two_fits(other), [first, second])
 
 

@@ -68,6 +68,7 @@ def test_saving_a_loaded_model_loses_nothing(path):
     expected = container.read(sample).sections
     expected["config"] |= {"unit": None, "class_weight": None, "multilabel": False}  # version 2's
     expected["report"] |= {"public_examples": 0, "backend": None}
+    expected["report"] |= dict.fromkeys(["start_sha256", "total_mu", "handover"])  # of a start
     assert container.read(path).sections == expected
 
 
