@@ -114,3 +114,12 @@ def test_symmetric_noise_has_a_draw_of_its_own_for_each_entry_of_a_triangle():
     rows, columns = np.triu_indices(5)
     expected = np.diag(np.where(rows == columns, 1, 0.5))
     np.testing.assert_allclose(np.cov(noise[:, rows, columns].T), expected, atol=0.07)
+
+
+def test_one_seed_gives_the_same_noise_on_a_finer_grid():
+    """At the larger scale, many entries are too near a tie for floats to round them."""
+    coarse, fine = (
+        Draw((10, 9, 9), scale, symmetric=True).make(np.random.default_rng(0)) / scale
+        for scale in (2.0**20, 2.0**48)
+    )
+    np.testing.assert_allclose(fine, coarse, atol=1e-5)

@@ -218,11 +218,17 @@ def _bell(z: Fraction, bits: int) -> tuple[Fraction, Fraction]:
 
 
 def rounded_gaussian(
-    count: int, scale: float | Array, words: Words, centre: float | Array = 0.0
+    count: int,
+    scale: float | Array,
+    words: Words,
+    centre: float | Array = 0.0,
+    spare: Words | None = None,
 ) -> Array:
     """`count` int64s with exactly the distribution of round(centre + scale·Z).
 
     Scales reach 2⁵⁰, and centres lie between −1 and 1. There is one of each, or one for each entry.
+    A near tie takes more bits. If they come from `spare`, an independent source, the other entries'
+    Z are the same at every scale.
     """
 
     def some(values: float | Array, entries: slice | int | list[int]) -> float | Array:
@@ -235,13 +241,14 @@ def rounded_gaussian(
         found[part], rejected, in_doubt = _in_floats(drawn, scales, centres, words)
         for i, height in in_doubt.items():
             own = float(some(centres, i)), float(some(scales, i))
-            if (value := settle(int(drawn[i]), height, *own, words)) is None:
+            if (value := settle(int(drawn[i]), height, *own, spare or words)) is None:
                 rejected.append(i)
             else:
                 found[start + i] = value
         again += [start + i for i in rejected]
     if again:
-        found[again] = rounded_gaussian(len(again), some(scale, again), words, some(centre, again))
+        scales, centres = some(scale, again), some(centre, again)
+        found[again] = rounded_gaussian(len(again), scales, words, centres, spare)
     return found
 
 

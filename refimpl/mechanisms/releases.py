@@ -48,17 +48,21 @@ class Draw(NamedTuple):
     symmetric: bool = False
 
     def make(self, generator: np.random.Generator) -> Array:
-        """In int64, on the host."""
-        words = cipher_words(generator)
+        """In int64, on the host. One seed gives the same noise however fine a sum's grid is."""
+
+        def spare(count: int) -> Array:
+            return np.frombuffer(generator.bytes(8 * count), "<i8")
+
+        gaussian = partial(rounded_gaussian, words=cipher_words(generator), spare=spare)
         if not self.symmetric:
-            return rounded_gaussian(math.prod(self.shape), self.scale, words).reshape(self.shape)
+            return gaussian(math.prod(self.shape), self.scale).reshape(self.shape)
         width, noise = self.shape[-1], np.empty(self.shape, np.int64)
         places, above = np.arange(width), width * (width - 1) // 2
         low, high = np.minimum.outer(places, places), np.maximum.outer(places, places)
         entries = np.where(low == high, above + low, high * (high - 1) // 2 + low)
         for matrix in noise.reshape(-1, width, width):
-            off = rounded_gaussian(above, self.scale * _ROOT_HALF, words)
-            on = rounded_gaussian(width, self.scale, words)
+            off = gaussian(above, self.scale * _ROOT_HALF)
+            on = gaussian(width, self.scale)
             np.concatenate([off, on]).take(entries, out=matrix, mode="wrap")
         return noise
 
