@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from refimpl.dispatch import Array, to_host
 from refimpl.linear.features import Features
-from refimpl.linear.prediction import Head
+from refimpl.linear.head import Head
 
 
 class UnitRowLinear(nn.Linear):

@@ -20,7 +20,7 @@ from refimpl.dispatch.devices import on_device
 from refimpl.inputs.batches import Batch
 from refimpl.io import saved
 from refimpl.io.selection import MissingColumn, flag_with
-from refimpl.linear.prediction import Head
+from refimpl.linear.head import Head
 from refimpl.training.report import THRESHOLDS
 
 _MAIN = "accuracy", "auc", "r2", "rmse", "mae"
@@ -91,7 +91,9 @@ def _exact_figures(head: Head, batches: Iterable[Batch]) -> dict[str, float | No
 
 
 def _evaluate_privately(args: argparse.Namespace) -> None:
-    from refimpl.linear.head import head_of  # with scikit-learn, which exact figures do without
+    from refimpl.linear.estimator import (
+        head_of,  # with scikit-learn, which exact figures do without
+    )
 
     _require_output()
     budget = options.budget(args, paying_for=args.model)

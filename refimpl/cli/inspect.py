@@ -11,7 +11,7 @@ from refimpl.cli.options import command, switch
 from refimpl.inputs.encoding import Column
 from refimpl.io import saved
 from refimpl.io.selection import listing
-from refimpl.linear.prediction import Head
+from refimpl.linear.head import Head
 from refimpl.removal import ledger
 from refimpl.removal.certificate import action_of, epsilon_together, fields_of, head_hash
 from refimpl.training.report import Release

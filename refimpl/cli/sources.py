@@ -13,7 +13,7 @@ from refimpl.embedding import DEFAULT_EMBEDDER, Embedder
 from refimpl.io import saved
 from refimpl.io.selection import UNNAMED, Dialect, Selection
 from refimpl.io.source import Source, request_for
-from refimpl.linear.prediction import KINDS, Head
+from refimpl.linear.head import KINDS, Head
 
 _DATA = (
     path(

@@ -18,7 +18,7 @@ from refimpl.io.class_lists import UnknownLabel, new_classes
 from refimpl.io.id_list import read_ids
 from refimpl.io.selection import fold
 from refimpl.io.source import Source
-from refimpl.linear.head import file_columns, head_of
+from refimpl.linear.estimator import file_columns, head_of
 from refimpl.removal.certificate import fields_of
 from refimpl.removal.ledger import certificates_of, forgotten
 

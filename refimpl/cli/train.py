@@ -26,8 +26,8 @@ from refimpl.io.declarations import declarations
 from refimpl.io.files import shards
 from refimpl.io.selection import UNNAMED, Names, Selection
 from refimpl.io.source import Source, read_examples, request_for
-from refimpl.linear.head import check_settings, declared_columns, file_columns, head_of
-from refimpl.linear.prediction import Head
+from refimpl.linear.estimator import check_settings, declared_columns, file_columns, head_of
+from refimpl.linear.head import Head
 
 _OF_CLASSES = "label", "multilabel", "classes", "class_weight", "method", "steps", "public"
 _TRAINING = (

@@ -9,7 +9,7 @@ from refimpl.explanation import local, private, removal
 from refimpl.explanation.wording import Explanation
 from refimpl.io import onnx
 from refimpl.io.saved import is_onnx, load
-from refimpl.linear.head import head_of
+from refimpl.linear.estimator import head_of
 from refimpl.removal import RemovableClassifier
 from refimpl.removal.certified_model import last_certificate
 from refimpl.training.estimator import PrivateModel

@@ -11,8 +11,8 @@ from typing import Any
 
 from refimpl import container
 from refimpl.embedding import name_of
-from refimpl.linear.head import head_of
-from refimpl.linear.prediction import Head
+from refimpl.linear.estimator import head_of
+from refimpl.linear.head import Head
 from refimpl.removal import RemovableClassifier
 from refimpl.removal.certificate import Guarantee, fields_of
 from refimpl.removal.certified_model import exporting

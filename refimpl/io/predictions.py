@@ -23,7 +23,7 @@ from refimpl.inputs.batches import Batch
 from refimpl.inputs.spelling import of_bytes
 from refimpl.io.class_lists import joined_labels
 from refimpl.io.files import ARRAY_FORMATS, NOT_READ, SUFFIXES, suffix
-from refimpl.linear.prediction import Head
+from refimpl.linear.head import Head
 
 Columns = dict[str, Any]
 """Lists or NumPy arrays of one length. The ids may be Arrow's, which only then is imported."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from refimpl import container
-from refimpl.linear.prediction import KINDS, Head
+from refimpl.linear.head import KINDS, Head
 
 _ONNX_START = b"\x08\x07\x12\x07refimpl"  # the IR version and the producer
 
@@ -34,7 +34,7 @@ def load(path: str | os.PathLike[str], *, backend: str | None = None, embedder: 
     """
     found = from_contents(contents := read(path), path, backend)
     if embedder is not None:
-        from refimpl.linear.head import use_embedder
+        from refimpl.linear.estimator import use_embedder
 
         if contents.kind not in KINDS:
             raise ValueError(f"{path} holds a {contents.kind}, which takes no embedder here")

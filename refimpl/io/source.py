@@ -31,7 +31,7 @@ from refimpl.io.selection import (
     listing,
 )
 from refimpl.io.shards import paired, read_shards
-from refimpl.linear.prediction import Head
+from refimpl.linear.head import Head
 
 _DESCRIPTION = "description"
 _RANK = "{rank}"

@@ -12,7 +12,7 @@ from refimpl.dispatch import Array, to_host
 from refimpl.inputs.cells import read_cell, spelling
 from refimpl.inputs.encoding import Column, Encoding
 from refimpl.linear.features import Features, has_words, numeric_features, require_declared
-from refimpl.linear.prediction import Head
+from refimpl.linear.head import Head
 from refimpl.mechanisms.clipping import safely_below
 
 OPSET, IR_VERSION = 13, 7

@@ -14,7 +14,7 @@ from refimpl.accounting import calibrate_mu, gaussian_epsilon
 from refimpl.dispatch import Array, to_host
 from refimpl.inputs.ids import Id as Id
 from refimpl.inputs.ids import request_ids
-from refimpl.linear.prediction import Head, hashed_with
+from refimpl.linear.head import Head, hashed_with
 from refimpl.removal import signatures
 
 CERTIFICATE_VERSION = 3
@@ -303,9 +303,7 @@ def check_certificate(certificate: Certificate, matches: Mapping[str, bool]) -> 
         if not 0 <= (share := certificate.encoding_share or 0) < 1:
             raise VerificationError("the certificate's encoding takes no share between 0 and 1")
         mu = calibrate_mu(certificate.epsilon, certificate.delta) * math.sqrt(1 - share)
-        if not certificate.sigma * mu >= 2 * radius * (
-            1 - 1e-12
-        ):  # machines round μ apart
+        if not certificate.sigma * mu >= 2 * radius * (1 - 1e-12):  # machines round μ apart
             raise VerificationError("the certificate's sigma is too small for its epsilon")
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from refimpl import container, disk, protected
 from refimpl.dispatch import Array, to_host
 from refimpl.inputs.ids import Id, request_ids
-from refimpl.linear.prediction import Head
+from refimpl.linear.head import Head
 from refimpl.removal import audit, erasure, ledger, store
 from refimpl.removal.certificate import (
     Certificate,

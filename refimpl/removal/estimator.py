@@ -12,7 +12,7 @@ from refimpl.dispatch import Array, known_backend
 from refimpl.inputs import raw
 from refimpl.inputs.labels import class_indices, classes_for, classes_in, listed_classes
 from refimpl.inputs.reading import TableReader
-from refimpl.linear.head import (
+from refimpl.linear.estimator import (
     LinearClassifier,
     file_columns,
     fill_head,
@@ -20,7 +20,7 @@ from refimpl.linear.head import (
     head_of,
     use_embedder,
 )
-from refimpl.linear.prediction import Head, hashed_with
+from refimpl.linear.head import Head, hashed_with
 from refimpl.mechanisms.keys import NoiseKey, key_on_stream, require_eager
 from refimpl.removal import (
     admission,

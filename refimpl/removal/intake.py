@@ -18,7 +18,7 @@ from refimpl.inputs.encoding import Encoding
 from refimpl.inputs.ids import Id, require_aligned
 from refimpl.inputs.reading import NARROW, TableReader, as_vectors
 from refimpl.inputs.tables import Schema, Table, as_table
-from refimpl.linear.prediction import Head
+from refimpl.linear.head import Head
 from refimpl.removal import matrix, tabular
 from refimpl.removal.certificate import Guarantee
 from refimpl.removal.solving import require_room

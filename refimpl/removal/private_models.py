@@ -10,7 +10,7 @@ from sklearn.base import clone, is_classifier
 from refimpl.accounting.budget import StoreBudget
 from refimpl.inputs.ids import aliases
 from refimpl.inputs.raw import in_place_of
-from refimpl.linear.head import check_settings, file_columns, head_of
+from refimpl.linear.estimator import check_settings, file_columns, head_of
 from refimpl.removal import matrix
 from refimpl.removal.certificate import (
     PrivateModel,

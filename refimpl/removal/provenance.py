@@ -37,7 +37,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from refimpl.container import Contents
 from refimpl.inputs.ids import Id
-from refimpl.linear.prediction import Head
+from refimpl.linear.head import Head
 from refimpl.removal import signatures
 from refimpl.removal.audit import check_signer
 from refimpl.removal.certificate import (

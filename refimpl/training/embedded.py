@@ -11,7 +11,7 @@ from refimpl.embedding import Embedder
 from refimpl.inputs import containers, labels, raw, tables
 from refimpl.inputs.batches import Batch, CheckedBatches, is_stream
 from refimpl.inputs.spelling import number
-from refimpl.linear.prediction import Head
+from refimpl.linear.head import Head
 from refimpl.training.checkpoint import Checkpoint
 from refimpl.training.public import PublicExamples, WithNames
 

@@ -16,7 +16,7 @@ from refimpl.accounting import Budget, gaussian_epsilon
 from refimpl.accounting.charges import PrivacyLeakWarning, noting_charges
 from refimpl.inputs.batches import Batch
 from refimpl.inputs.labels import FROM_LABELS, by_label
-from refimpl.linear.head import LinearModel, fill_head, head_contents, head_of, use_embedder
+from refimpl.linear.estimator import LinearModel, fill_head, head_contents, head_of, use_embedder
 from refimpl.mechanisms.keys import require_eager
 from refimpl.removal.certificate import Certificate
 from refimpl.removal.provenance import Exposure, Provenance, signed

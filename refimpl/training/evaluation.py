@@ -16,7 +16,7 @@ from refimpl.dispatch import Array, to_host
 from refimpl.inputs import ids
 from refimpl.inputs.batches import Batch
 from refimpl.inputs.labels import class_indices
-from refimpl.linear.head import LinearClassifier, head_of, is_multilabel
+from refimpl.linear.estimator import LinearClassifier, head_of, is_multilabel
 from refimpl.mechanisms.keys import key_on_stream, require_eager
 from refimpl.mechanisms.releases import Accountant
 from refimpl.training.delta import CountingAccountant, Target, default_delta

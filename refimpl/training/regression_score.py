@@ -25,7 +25,7 @@ from scipy.special import ndtr, ndtri
 
 from refimpl.algorithms.private_regression import standing_out
 from refimpl.dispatch import Array
-from refimpl.linear.prediction import Head
+from refimpl.linear.head import Head
 from refimpl.training.intervals import Count, share
 from refimpl.training.report import Estimate, Release
 from refimpl.training.score_tables import PERSON, Scoring

@@ -12,7 +12,7 @@ from refimpl.accounting import Budget
 from refimpl.accounting.charges import noting_charges
 from refimpl.dispatch import Array, to_host
 from refimpl.inputs.batches import Batch
-from refimpl.linear.head import fill_head, head_of
+from refimpl.linear.estimator import fill_head, head_of
 from refimpl.mechanisms.releases import Accountant
 from refimpl.training.estimator import PrivateModel
 from refimpl.training.evaluation import Terms, evaluate

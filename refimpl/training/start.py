@@ -15,8 +15,8 @@ from refimpl.inputs.cells import read_cell
 from refimpl.inputs.encoding import CONSTANT, Column, Encoding, declarations
 from refimpl.inputs.reading import schema_in
 from refimpl.linear.algebra import product
-from refimpl.linear.head import declared_columns, head_of
-from refimpl.linear.prediction import Head
+from refimpl.linear.estimator import declared_columns, head_of
+from refimpl.linear.head import Head
 from refimpl.training.report import Handover, PrivacyReport
 from refimpl_common.survey import Survey
 

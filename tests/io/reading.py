@@ -16,7 +16,7 @@ from refimpl import PrivateClassifier, PrivateRegressor, RemovableClassifier
 from refimpl.cli import main
 from refimpl.embedding import Embedder
 from refimpl.inputs import tables
-from refimpl.linear.prediction import Head
+from refimpl.linear.head import Head
 
 LABELLED = "--label label"
 STORE = "--label label --removable"
