@@ -258,12 +258,13 @@ def test_a_start_is_judged_within_the_sensitivities_too(blobs, kind, offset):
     classes = range(2 if kind == "two classes" else CLASSES)
     make = PrivateRegressor if kind == "a number" else partial(PrivateClassifier, classes=classes)
     start = make(300, random_state=0).fit(x, y)
-    moved = shifts(AS_GIVEN, make(30, random_state=0), x, y, 1, grouped=False, start=start)
+    later = make(5 if offset else 30, random_state=0)  # a strong fit of a table needs no start
+    moved = shifts(AS_GIVEN, later, x, y, 1, grouped=False, start=start)
     assert max(moved["error sizes" if kind == "a number" else "hits by class"]) > 0.95
 
 
 def test_a_hostile_row_reaches_a_regressors_sensitivities(blobs):
-    x, _ = blobs(20 * ROWS, WIDTH, CLASSES)
+    x, _ = blobs(20 * ROWS, 2 * WIDTH, CLASSES)  # narrower ones are a table's
     y = np.append(np.float64(x[:-1, 0]), 1e9)
     x[-1] = -3 * x[:-1].std(axis=0)
     moved = shifts(AS_GIVEN, PrivateRegressor(30, random_state=0), x, y, 1, grouped=False)

@@ -4,7 +4,6 @@ import datetime
 import decimal
 
 import numpy as np
-import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,6 +11,8 @@ from hypothesis import strategies as st
 from property_tests.releases import watching
 from property_tests.test_sensitivity import bounded_shifts
 from refimpl import PrivateClassifier, PrivateRegressor
+
+pd = pytest.importorskip("pandas")
 
 ROWS, SECRET = 300, "a rare disease"
 WILD = st.one_of(

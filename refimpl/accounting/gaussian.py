@@ -43,7 +43,6 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-
 from refimpl import checks
 
 FALSE_ALARMS = 0.05

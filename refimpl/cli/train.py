@@ -79,7 +79,7 @@ def _allow_dashes_in_lists(parser: argparse.ArgumentParser) -> None:
     section(
         "public examples",
         path("--public", "FILE", "descriptions or rows like DATA's, which the model may reveal"),
-        switch("--no-class-names", "with --text, do not take each class's name as an example"),
+        switch("--no-class-names", "with texts, do not take each class's name as an example"),
     ),
     section(
         "large data",

@@ -74,10 +74,10 @@ def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
         stores = [] if is_private else stack.enter_context(exporting(model, path))
         container.require_writable(path, *stores, onnx=True)
         container.write_atomically(path, _serialised(head, _guarantee(model)))
-    if head.embedder is not None and not isinstance(record := head.embedder.record_, str):
+    if head.embedder is not None:
         warnings.warn(
-            f"the ONNX file holds no embedder: give it the vectors of the {record['input']} from "
-            f"{record['name']}, as the model's embedder_ makes them",
+            "the ONNX file holds no embedder: give it the vectors from "
+            f"{name_of(head.embedder.record_)}, as the model's embedder_ makes them",
             stacklevel=2,
         )
 

@@ -242,7 +242,7 @@ class Head:
             if features and not is_foreign and len(X) <= _FEW:
                 return features.rows(X).astype(np.float32)
             if features and under_tracer(X):
-                return features.rows(array_namespace(X).astype(X, working_dtype(X)))
+                return map_vectors(features.rows, array_namespace(X).astype(X, working_dtype(X)))
         elif quickly and hasattr(X, "iloc") and X.ndim == 2 and len(X) <= _FEW:
             names = {*(containers.column_names(X) or ())}  # pandas is slow to give each column
             cells = dict(zip(X.columns, X.to_numpy(object).T, strict=True))

@@ -284,11 +284,10 @@ def test_a_sparse_frame_keeps_its_column_names(estimator, with_dense_column):
         model.predict(frame.rename(columns={"a": "z"}))
 
 
-@pytest.mark.parametrize("dtype", [bool, "float32[pyarrow]"])
-def test_a_frame_of_numbers_keeps_a_narrow_dtype(blobs, dtype):
+def test_a_frame_of_numbers_keeps_a_narrow_dtype(blobs):
     x, y = blobs()
-    model = PrivateClassifier(classes=range(3)).fit(pd.DataFrame(x).astype({0: dtype}), y)
-    assert dtype is not bool or model.coef_.dtype == np.float32
+    frame = pd.DataFrame(x).astype({0: "float32[pyarrow]"})
+    assert PrivateClassifier(classes=range(3)).fit(frame, y).coef_.dtype == np.float32
 
 
 def test_numerals_as_classes_are_not_taken_for_positions(blobs):
