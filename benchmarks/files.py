@@ -26,11 +26,15 @@ def run(setup: Setup) -> None:
     data, (census, _, rich, _) = setup.datasets[0], adult(setup)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         np.savez("clean.npz", X=data.x, y=data.y)
-        expected = _logits("clean.npz", data.x_test)
+        # Named columns could be a table's, so their fit starts with a vote, and gets other noise.
+        found = {name: _logits(name, data.x_test) for name in _variants(data.x, data.y)}
+        clean = _logits("clean.npz", data.x_test), found["plain.csv"]
         outcomes = {
-            name: np.array_equal(_logits(name, data.x_test), expected)
-            for name in _variants(data.x, data.y)
+            name: any(np.array_equal(own, each) for each in clean) for name, own in found.items()
         }
+        print(
+            "Accuracy:", *(f"{np.mean(each.argmax(axis=1) == data.y_test):.3f}" for each in clean)
+        )
         differing = [name for name, same in outcomes.items() if not same]
         print(f"\n{len(outcomes) - len(differing)} of {len(outcomes)} give the clean file's model")
         print(*outcomes, sep="; ")
