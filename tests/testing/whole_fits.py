@@ -81,8 +81,8 @@ def of_groups():
 
 
 def of_a_regressor():
-    """The canary's target is wild."""
-    x, y = vectors(150, 3, width=100)[0], np.append(np.random.default_rng(0).normal(size=150), WILD)
+    """The canary's target is wild. With half the rows, the fit would learn only a constant."""
+    x, y = vectors(300, 3, width=100)[0], np.append(np.random.default_rng(0).normal(size=300), WILD)
     return Fit(PrivateRegressor, *neighbours((x, y)), lean)
 
 
