@@ -488,7 +488,7 @@ def shrunk_eigenvalues(observed: Array, edge: float) -> Array:
     turns the eigenvector, which keeps the share 1 − edge²/4λ² of its squared length along the true
     one. We step along v, so we want not λ but that share of it: λ − edge²/4λ = √(y² − edge²).
     """
-    return np.sqrt(np.maximum(observed, edge) ** 2 - edge**2)
+    return np.sqrt(np.maximum(np.maximum(observed, edge) ** 2 - edge * edge, 0))
 
 
 def whitening(spectrum: Spectrum, classes: int, rate: float) -> tuple[Array, float]:

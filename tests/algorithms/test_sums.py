@@ -7,6 +7,7 @@ import pytest
 from scipy.special import softmax
 
 from refimpl.algorithms import newton_sanitizer as newton
+from refimpl.algorithms import private_descent
 from refimpl.algorithms.private_descent import noise_edge, shrunk_eigenvalues
 from refimpl.algorithms.rows import RowSums, WholeRows
 
@@ -103,3 +104,9 @@ def test_a_shrunk_eigenvalue_is_the_true_matrix_along_the_noisy_eigenvector():
     assert np.mean(along) == pytest.approx(0.75 * edge, rel=0.05)  # well below the eigenvalue
     assert np.mean(found) == pytest.approx(np.mean(along), rel=0.05)
     assert not shrunk_eigenvalues(np.array([-2 * edge, 0, edge]), edge).any()
+
+
+def test_an_eigenvalue_within_the_noise_shrinks_to_zero():
+    """`edge**2` is above `edge * edge` for a rare edge, which gave NaN."""
+    edges = np.random.default_rng(0).uniform(1, 1000, 10_000).tolist()
+    assert all(private_descent.shrunk_eigenvalues(np.zeros(1), edge) == 0 for edge in edges)
