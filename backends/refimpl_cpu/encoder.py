@@ -8,20 +8,18 @@ from refimpl.algorithms import privacy_encoder
 from refimpl.algorithms.privacy_encoder import LAYER_NORM_EPS, Operations
 from refimpl.dispatch import Array
 from refimpl_common.encoding import Weights, tuned_rows
-from refimpl_cpu.compiler import loop, reads, writes
+from refimpl_cpu import layers
+from refimpl_cpu.compiler import loop, writes
 from refimpl_cpu.vectors import (
     LANES,
     absolute,
     exp2,
     floats,
-    lane_sum,
-    lanes,
     load,
     maximum,
     minimum,
     row_major,
     store,
-    where,
 )
 
 _TAIL = tuple(privacy_encoder.tail_polynomial(9))
@@ -42,29 +40,13 @@ def linear(h: Array, weight: Array, bias: Array) -> Array:
 
 def layer_norm(h: Array, weight: Array, bias: Array) -> Array:
     """In place, as `gelu` is: the network gives both what its last layer has just made."""
-    _layer_norm(h := row_major(h), row_major(weight[None]), row_major(bias[None]))
-    return h
+    h = row_major(h)
+    return layers.layer_norm(h, np.stack([weight, bias]), LAYER_NORM_EPS, out=h)
 
 
 def gelu(h: Array) -> Array:
     _gelu(h := row_major(h))
     return h
-
-
-@loop(writes("float32"), reads("float32"), reads("float32"))
-def _layer_norm(h: Array, weight: Array, bias: Array) -> None:
-    width = h.shape[1]
-    for i in range(len(h)):
-        total, squares = floats(0), floats(0)
-        for j in range(0, width, LANES):
-            total += load(h, i, j)
-        mean = lane_sum(total) / width
-        for j in range(0, width, LANES):
-            centred = where(lanes() <= width - 1 - j, load(h, i, j) - mean, floats(0))
-            squares += centred * centred
-        scale = 1 / math.sqrt(lane_sum(squares) / width + LAYER_NORM_EPS)
-        for j in range(0, width, LANES):
-            store(h, i, j, (load(h, i, j) - mean) * scale * load(weight, 0, j) + load(bias, 0, j))
 
 
 @loop(writes("float32"))

@@ -107,8 +107,8 @@ for _kind in ("int8", "int16"):
     _MULTIPLY[_kind] = loop(reads(_kind), *_given, writes("int32"), writes("float32"))(_multiply)
 
 
-def layer_norm(x: Array, gain_and_bias: Array, epsilon: float) -> Array:
-    _layer_norm(x, gain_and_bias, epsilon, result := np.empty_like(x))
+def layer_norm(x: Array, gain_and_bias: Array, epsilon: float, out: Array = None) -> Array:
+    _layer_norm(x, gain_and_bias, epsilon, result := np.empty_like(x) if out is None else out)
     return result
 
 
