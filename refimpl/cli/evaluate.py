@@ -5,7 +5,6 @@ import io
 import math
 import os
 import sys
-import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
@@ -99,7 +98,6 @@ def _evaluate_privately(args: argparse.Namespace) -> None:
     budget = options.budget(args, paying_for=args.model)
     head = head_of(model := sources.open_model(args.model, args.backend))
     model.embedder_ = sources.embedder_for(head, args)
-    warnings.filterwarnings("ignore", "X does not have valid feature names")
     if not hasattr(model, "private_score"):
         raise ValueError(f"{args.model} is a removable model, but --epsilon needs a private one")
     if head.classes is None or head.multilabel:

@@ -1,6 +1,7 @@
 """The flags that name a command's data, and opening that data and the model."""
 
 import argparse
+import warnings
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -144,6 +145,8 @@ def open_data_for(
     **more: Any,
 ) -> Source:
     """`private` reads as strictly as a fit, so that no row decides how another is read."""
+    # The reader matches the names itself.
+    warnings.filterwarnings("ignore", "X does not have valid feature names")
     wanted = request_for(head, request(args, group=group, owner=owner, verbatim_ids=verbatim_ids))
     more["names"] = head.encoding.schema.names if head.encoding else ()
     keep_sparse = more.get("for_store", False)

@@ -1,7 +1,6 @@
 """The commands that change a store: `add` and `forget`."""
 
 import argparse
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -40,7 +39,6 @@ _FOR_MACHINES = ("id_salts", "hidden_ids", "history_sha256")
     options.DEVICE,
 )
 def add(args: argparse.Namespace) -> None:
-    warnings.filterwarnings("ignore", "X does not have valid feature names")  # the reader's job
     with on_device(args.backend, args.device), _certifying(args) as model:
         new = new_classes(args.new_class, model.classes_)
         classes = np.union1d(model.classes_, new) if new else model.classes_
