@@ -23,6 +23,7 @@ PATH = "path"
 _PATH_COLUMNS = (PATH, "file", "filename", "file_name", "filepath", "file_path", "image_path")
 _LITTER = re.compile(r"\..*|__MACOSX|@eaDir|Thumbs\.db|desktop\.ini|Icon\r", re.IGNORECASE)
 _NOTES = re.compile(r"readme|licen[cs]e|.*\.(txt|md|rst|csv|tsv|jsonl?|xml|ya?ml)", re.IGNORECASE)
+_OTHER_IMAGES = re.compile(r"\.(hei[cf]|jxl|jp2|dcm|dng|cr[23]|nef|arw|raf|orf|rw2)", re.IGNORECASE)
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 
 
@@ -43,6 +44,8 @@ def find_images(path: Path) -> list[Path] | None:
         for file in (Path(parent, name) for name in names if not _NOTES.fullmatch(name)):
             if _LITTER.fullmatch(file.name):
                 others += [file] * (is_image(file) and not file.name.startswith("._"))
+            elif _OTHER_IMAGES.fullmatch(file.suffix):  # to leave it out would lose a row
+                raise ValueError(f"cannot read {file} as an image; save it as PNG or JPEG")
             else:  # One with no suffix is read, or else refused by name.
                 (found if is_image(file) or not file.suffix else others).append(file)
     if others:

@@ -47,6 +47,14 @@ def test_a_folder_trains_and_each_answer_names_its_file(run):
     assert run("predict m x.npy") == "red\n"
 
 
+@pytest.mark.parametrize("name", ["phone.HEIC", "camera.dng"])
+def test_an_image_that_cannot_be_read_is_refused_and_not_left_out(run, name):
+    Path("photos", "red", name).write_bytes(b"abc")
+    run(f"train photos {PRIVATE} -o m", 1)
+    assert f"{name} as an image; save it as PNG or JPEG" in run.err
+    assert not Path("m").exists()
+
+
 def test_stray_files_and_the_case_of_a_suffix_change_nothing(run):
     run(f"train photos {PRIVATE} -o clean")
     for name in [".DS_Store", "README", "red/Thumbs.db", "red/._1.png", "red/notes.txt"]:
